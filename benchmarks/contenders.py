@@ -1,0 +1,87 @@
+"""Each library's step on given shapes. Gradients are new arrays each time, as in training."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from benchmarks.timing import Contender
+
+
+@cache
+def _gradients(shapes, dtype=torch.float32):
+    return [(1e-2 * torch.randn(shape)).to(dtype) for shape in shapes]
+
+
+def forget_gradients():
+    _gradients.cache_clear()
+
+
+def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, **options):
+    """`wrap(optimizer, parameters)` gives the function to time, if not just `step`."""
+    parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
+    optimizer = optimizer_type(parameters, **options)
+
+    def before():
+        for parameter, gradient in zip(parameters, _gradients(tuple(shapes), dtype), strict=True):
+            parameter.grad = gradient.clone()
+
+    step = wrap(optimizer, parameters) if wrap else optimizer.step
+    return Contender(step, before, optimizer.zero_grad)
+
+
+def in_numpy(shapes, make_step):
+    """`make_step(parameters)` gives a function of the gradients."""
+    step = make_step([torch.randn(shape).numpy().copy() for shape in shapes])
+    gradients = []
+
+    def before():
+        gradients.extend(np.array(g.numpy()) for g in _gradients(tuple(shapes)))
+
+    return Contender(lambda: step(gradients), before, gradients.clear)
+
+
+def scikit_learn(shapes):
+    from sklearn.neural_network._stochastic_optimizers import AdamOptimizer
+
+    def make_step(parameters):
+        optimizer = AdamOptimizer(parameters)
+        return lambda gradients: optimizer.update_params(parameters, gradients)
+
+    return in_numpy(shapes, make_step)
+
+
+def deepspeed(shapes):
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return in_torch(shapes, DeepSpeedCPUAdam, weight_decay=1e-2)
+
+
+def optax_step(tx):
+    import optax
+
+    def step(gradients, state, parameters):
+        updates, state = tx.update(gradients, state, parameters)
+        return optax.apply_updates(parameters, updates), state
+
+    return step
+
+
+def in_jax(shapes, tx, step=None):
+    """`step(gradients, state, parameters)` under jit, with parameters and state donated."""
+    import jax
+    import jax.numpy as jnp
+
+    step = jax.jit(step or optax_step(tx), donate_argnums=(1, 2))
+    parameters = [jnp.array(torch.randn(shape).numpy()) for shape in shapes]
+    carried, gradients = [parameters, tx.init(parameters)], []
+
+    def before():
+        gradients.extend(jnp.array(g.numpy()) for g in _gradients(tuple(shapes)))
+        jax.block_until_ready(gradients)
+
+    def timed():
+        carried[:] = step(gradients, carried[1], carried[0])
+        carried[0][-1].block_until_ready()
+
+    return Contender(timed, before, gradients.clear)

@@ -1,0 +1,64 @@
+"""Interleaved timing, and the rows that it prints."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter, sleep
+
+_ROUNDS = 9
+_BURST_SECONDS = 0.04
+
+
+def _nothing():
+    pass
+
+
+@dataclass
+class Contender:
+    """Only `step` is timed."""
+
+    step: Callable
+    before: Callable = _nothing
+    after: Callable = _nothing
+
+    def time(self):
+        self.before()
+        start = perf_counter()
+        self.step()
+        elapsed = perf_counter() - start
+        self.after()
+        return elapsed
+
+
+def race(contenders, rounds=_ROUNDS):
+    """Each contender's median seconds a step, over rounds in which they take turns."""
+    samples = {name: [] for name in contenders}
+    for contender in contenders.values():
+        for _ in range(2):
+            contender.time()
+    gc.collect()
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            sleep(0.02)  # lets the last contender's threads stop spinning
+            start = perf_counter()
+            while perf_counter() - start < _BURST_SECONDS:
+                samples[name].append(contender.time())
+    return {name: median(times) for name, times in samples.items()}
+
+
+RATIOS = []
+"""Our speed over the fastest peer's, for each row so far."""
+
+
+def report(title, seconds, references=("stream",)):
+    """Print a row. `references` are yardsticks, not peers."""
+    ours = seconds["adamite"]
+    peers = {k: v for k, v in seconds.items() if k != "adamite" and k not in references}
+    line = f"{title}: {ours * 1e3:.4g} ms"
+    if peers:
+        fastest = min(peers, key=peers.get)
+        RATIOS.append(peers[fastest] / ours)
+        line += f", {RATIOS[-1]:.2f}x {fastest}"
+    others = (f"{k} {v * 1e3:.4g} ({v / ours:.2f}x)" for k, v in seconds.items() if k != "adamite")
+    print(f"{line}\n    {'; '.join(others)}", flush=True)

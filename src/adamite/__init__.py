@@ -1,0 +1,22 @@
+"""Adam and its family as fused kernels. These names are for NumPy; see also `adamite.torch`."""
+
+from adamite.core.options import beta_from_half_life
+from adamite.numpy.family import SGD, Adagrad, Adam, AdamW, Adamax, Adopt, NAdam, RAdam, RMSprop, SparseAdam
+from adamite.numpy.nest import Group
+from adamite.numpy.optimizer import Optimizer
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adopt",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "SparseAdam",
+    "Group",
+    "Optimizer",
+    "beta_from_half_life",
+]

@@ -1,0 +1,1 @@
+"""What the NumPy and PyTorch front ends share: options, state, checks and the step itself."""

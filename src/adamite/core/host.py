@@ -1,0 +1,120 @@
+"""What the shared code needs from the library that owns the arrays."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from math import hypot
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adamite.engines.array import ArrayOps
+from adamite.engines.memory import Batch, Dims, Sparse, Task, View
+from adamite.ops import Array
+
+if TYPE_CHECKING:
+    from adamite.core.options import Settings
+
+
+class Reader(NamedTuple):
+    """How compiled code reads one of the host's arrays."""
+
+    array_type: type
+    dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
+    is_neg: object = None
+    is_conj: object = None
+
+
+class Tables(NamedTuple):
+    """What a plan keeps current for its engines."""
+
+    gradients: NDArray[np.int64]  # the address of each, or zero
+    numbers: NDArray[np.float64]  # a row of hyperparameters for each group
+    values: Sequence[Mapping[str, Array]]  # the same as given, which may be tensors
+
+
+class Host(ArrayOps):
+    """Methods that take a `name` refuse bad input with an error that begins with it."""
+
+    reader: Reader
+
+    @abstractmethod
+    def key(self, parameter: Array, name: str) -> Hashable:
+        """Under what a parameter's state is filed."""
+
+    @abstractmethod
+    def parameter(self, parameter: Array, name: str) -> View:
+        """Check that a parameter can be written, and describe it."""
+
+    @abstractmethod
+    def gradient(self, gradient: Array, parameter: Array, name: str) -> Array:
+        """Check a gradient against its parameter, and return it as a plain or sparse array."""
+
+    @abstractmethod
+    def view(self, x: Array, name: str) -> View: ...
+
+    @abstractmethod
+    def is_sparse(self, gradient: Array) -> bool: ...
+
+    @abstractmethod
+    def sparse(self, gradient: Array) -> Sparse:
+        """The entries of a checked sparse gradient in host memory."""
+
+    @abstractmethod
+    def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        """A real array on the device of `like`, laid out in `order`."""
+
+    @abstractmethod
+    def as_parameter(self, x: Array, parameter: Array) -> Array:
+        """A real array as complex if the parameter is, and the host has such a dtype."""
+
+    @abstractmethod
+    def scalar(self, value: Array, parameter: Array, current: Array = None) -> Array:
+        """A float64 scalar for a parameter's state: `current` if that will do, or a new one."""
+
+    @abstractmethod
+    def copy(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def engine(self, parameter: Array, view: View, settings: "Settings") -> str:
+        """ "cpu", "array" or another name that `batch` knows."""
+
+    @abstractmethod
+    def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch: ...
+
+    def assign(self, parameter: Array, values: Array) -> None:
+        parameter[...] = values
+
+    def beside(self, x: Array, like: Array) -> Array:
+        """`x` on the device of `like`."""
+        return x
+
+    def hypot(self, norms: Sequence[Array]) -> Array:
+        return hypot(*norms)
+
+    def will_write(self, parameters: Sequence[Array]) -> None:
+        """Hear that these are about to be changed through their addresses."""
+
+
+def check_indices(indices: Array, shape: Sequence[int], name: str) -> None:
+    """Refuse a sparse gradient that names an entry outside its parameter."""
+    for dim, (along, length) in enumerate(zip(indices, shape, strict=False)):
+        for index in (int(along.min()), int(along.max())) if len(along) else ():
+            if not 0 <= index < length:
+                raise IndexError(
+                    f"{name}: its sparse gradient has index {index} in dimension {dim}, "
+                    f"whose length is {length}"
+                )
+
+
+def check_gradient(gradient: Array, parameter: Array, is_complex: Sequence[bool], name: str) -> None:
+    if gradient.shape != parameter.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(parameter.shape)}, "
+            f"but its gradient has shape {tuple(gradient.shape)}"
+        )
+    if any(is_complex) and not all(is_complex):
+        raise TypeError(
+            f"{name} is {parameter.dtype}, but its gradient is {gradient.dtype}: "
+            "they must be both real or both complex"
+        )

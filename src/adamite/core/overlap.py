@@ -1,0 +1,89 @@
+"""Finds arrays that share memory, which threads would race to write."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adamite.engines.memory import Dims, View
+from adamite.ops import ITEMSIZE
+
+_MOST_WORK = 10**6
+
+
+def check_disjoint(views: Sequence[tuple[str, View]]) -> None:
+    """Refuse named views that share a byte. Interleaved ones, such as columns, are fine."""
+    spans = []
+    for index, (name, view) in enumerate(views):
+        if _repeats(view.shape, view.strides, ITEMSIZE[view.dtype]):
+            raise ValueError(
+                f"{name} overlaps itself in memory (shape {view.shape}, strides {view.strides} "
+                "bytes), so its elements cannot be updated separately. Copy it"
+            )
+        low, high = view.reach
+        if view.address and high > low:
+            spans.append((view.address + low, view.address + high, index))
+
+    unfinished: list[tuple[int, int]] = []
+    for start, end, index in sorted(spans):
+        unfinished = [span for span in unfinished if span[0] > start]
+        for _, other in unfinished:
+            if _share(views[other][1], views[index][1]):
+                raise ValueError(
+                    f"{views[other][0]} and {views[index][0]} overlap in memory. "
+                    "Pass shared weights once, as one parameter"
+                )
+        unfinished.append((end, index))
+
+
+def extents(views: Sequence[View]) -> NDArray[np.int64]:
+    """Two rows: sorted starts, and the furthest end of any view that starts no later."""
+    spans = [(0, 0)]
+    for view in views:
+        low, high = view.reach
+        if high > low:
+            spans.append((view.address + low, view.address + high))
+    starts, ends = np.array(sorted(spans), np.int64).T
+    return np.array([starts, np.maximum.accumulate(ends)])
+
+
+def touches(extents: NDArray[np.int64], view: View) -> bool:
+    """Whether a view may share memory with any of the `extents`."""
+    low, high = view.reach
+    last = extents[0].searchsorted(view.address + high) - 1
+    return bool(high > low and extents[1, last] > view.address + low)
+
+
+@lru_cache(maxsize=4096)
+def _repeats(shape: Dims, strides: Dims, itemsize: int) -> bool:
+    covered = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride < covered:
+            return 0 not in shape
+        covered += (length - 1) * stride
+    return False
+
+
+def _share(a: View, b: View) -> bool:
+    if a.device != b.device:
+        return False
+    try:
+        return np.shares_memory(_outline(a), _outline(b), max_work=_MOST_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+@lru_cache(maxsize=4096)
+def _outline(view: View) -> NDArray[Any]:
+    """An array with the view's geometry. It is never read, so it may lie on any device."""
+    interface = {
+        "version": 3,
+        "data": (view.address, True),
+        "shape": view.shape,
+        "strides": view.strides,
+        "typestr": f"|V{ITEMSIZE[view.dtype]}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,288 @@
+"""A parameter's state: checking it, creating it, and converting it between formats."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from adamite.core.host import Host
+from adamite.core.options import Settings
+from adamite.engines.memory import Dims, View, inverse, permute
+from adamite.formats.base import Format, decode_slots
+from adamite.formats.blocks import Blocks
+from adamite.formats.floats import Floats
+from adamite.ops import BLOCK, FLOATS, HALVES, Array, Operand, Slot
+from adamite.program import Program, noise_at, state_format
+
+FORMAT_VERSION = 1
+"""Of state that torch.optim would not have written. docs/checkpoints.md specifies it."""
+
+_CHUNK = 256 * BLOCK  # elements converted at a time, so that temporaries stay small
+_RESIDUAL_BITS = {"int8": 8, "int16": 16}
+_BLOCKS = Blocks()
+
+
+def check_version(version: int, what: str) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version}, but this adamite reads only version "
+            f"{FORMAT_VERSION}. Upgrade adamite"
+        )
+
+
+@cache
+def _program(settings: Settings, weight: str, format: Format) -> Program:
+    residual_bits = settings.residual_bits if weight in HALVES else 0
+    decay, averaged = settings.decay, settings.averaged
+    return Program(settings.rule, format, weight, weight, decay, residual_bits, averaged)
+
+
+@dataclass(slots=True)
+class Keeper:
+    """Keeps one parameter's state in the form that its group's settings ask for."""
+
+    host: Host
+    name: str
+    parameter: Array
+    view: View
+    options: Mapping[str, Any]
+    program: Program
+
+    @classmethod
+    def of(
+        cls, host: Host, parameter: Array, name: str, options: Mapping[str, Any], settings: Settings
+    ) -> "Keeper":
+        view = host.parameter(parameter, name)
+        format = state_format(view.dtype, view.size, settings.state_bits, settings.differentiable)
+        if settings.differentiable and (format.stochastic or view.dtype in HALVES):
+            raise ValueError(
+                f"{name}: differentiable=True needs weights and state of 32 bits or more, "
+                "as stochastic rounding has no derivative"
+            )
+        return cls(host, name, parameter, view, options, _program(settings, view.dtype, format))
+
+    def check(self, entry: Mapping[str, Any], complete: bool = False) -> dict[str, View]:
+        """Refuse state that cannot be this parameter's. Returns a view of each of its arrays."""
+        check_version(entry.get("format_version", FORMAT_VERSION), f"the state of {self.name}")
+        if not entry:
+            return {}
+        views, order = {}, self.order(entry)
+        for slot in self.program.rule.slots:
+            if _is_blocked(entry, slot):
+                for operand in _BLOCKS.operands(slot):
+                    shape = self._shape(operand, order)
+                    views[operand.name] = self._check_array(entry, operand.name, shape, operand.dtype)
+                if slot.bounded_by and not _is_blocked(entry, slot.bounded_by):
+                    self._check_array(entry, slot.bounded_by.name, self.view.shape, *FLOATS)
+            elif complete or entry.get(slot.name) is not None:
+                views[slot.name] = self._check_array(entry, slot.name, self.view.shape, *FLOATS)
+        if "residual" in entry:
+            views["residual"] = self._check_array(entry, "residual", self.view.shape, *_RESIDUAL_BITS)
+        if "ema" in entry or "ema_weight" in entry:
+            views["ema"] = self._check_array(entry, "ema", self.view.shape, *FLOATS)
+        self._check_scalars(entry, complete)
+        return views
+
+    def _check_array(self, entry: Mapping[str, Any], key: str, shape: Dims, *dtypes: str) -> View:
+        if entry.get(key) is None:
+            raise ValueError(f"{self.name}: its state has no {key!r}")
+        view = self.host.view(entry[key], f"{key!r} of {self.name}")
+        if view.shape != shape:
+            raise ValueError(f"{self.name}: its {key!r} has shape {view.shape}, not {shape}")
+        if view.dtype not in dtypes:
+            raise TypeError(f"{self.name}: its {key!r} is {view.dtype}, not {' or '.join(dtypes)}")
+        return view
+
+    def _check_scalars(self, entry: Mapping[str, Any], complete: bool) -> None:
+        rule = self.program.rule
+        needed = [*rule.scalars, *["step"] * rule.counts_steps * (not rule.may_lack_count)]
+        for key in (needed if complete else []) + ["ema_weight"] * ("ema" in entry):
+            if key not in entry:
+                raise ValueError(f"{self.name}: its state has no {key!r}")
+        for key in self.program.scalars.keys() & entry.keys():
+            value = entry[key]
+            if not hasattr(value, "__float__") or np.prod(getattr(value, "shape", 1)) != 1:
+                raise ValueError(f"{self.name}: its {key!r} must be one number, not {value!r}")
+            if complete and not 0 <= float(value) < float("inf"):
+                raise ValueError(f"{self.name}: its {key!r} is {float(value)}")
+
+    def order(self, entry: Mapping[str, Any]) -> Dims:
+        """The order in which elements are numbered: that of their blocks, or of memory."""
+        if not any(key.endswith("_codes") for key in entry if isinstance(key, str)):
+            return self.view.order
+        natural = tuple(range(len(self.view.shape)))
+        order = tuple(int(dim) for dim in entry.get("dim_order", natural))
+        if sorted(order) != list(natural):
+            raise ValueError(f"{self.name}: its 'dim_order' {order} does not fit its shape")
+        return order
+
+    def _shape(self, operand: Operand, order: Dims) -> Dims:
+        if operand.per_block:
+            return (-(-self.view.size // BLOCK),)
+        # Codes are saved in block order, as many tools do not keep strides.
+        return permute(self.view.shape, order) if _is_codes(operand) else self.view.shape
+
+    def conform(
+        self, entry: Mapping[str, Any], own: Mapping[str, Any], program: Program | None = None
+    ) -> dict[str, Any]:
+        """Checked state, converted for `program`. It reuses only arrays that are also in `own`."""
+        program, host, order = program or self.program, self.host, self.order(entry)
+        new, rule = dict(entry), program.rule
+        for key, initial in program.scalars.items():
+            if key == "step" and entry and key not in entry:
+                initial = 1.0  # torch's SGD keeps no count, but state shows that it has stepped
+            value = entry.get(key, initial)
+            new[key] = host.scalar(value, self.parameter, value if value is own.get(key) else None)
+
+        if self._formats(entry) != dict.fromkeys(rule.slots, _plain(program.format)):
+            for slot in rule.slots:
+                for key in (slot.name, *(operand.name for operand in _BLOCKS.operands(slot))):
+                    new.pop(key, None)
+            new.update(self._convert_slots(entry, program, order, new.get("step", 0.0)))
+        if not program.residual_bits:
+            new.pop("residual", None)
+        if not program.averaged:
+            new.pop("ema", None)
+            new.pop("ema_weight", None)
+
+        layout = order if program.blocked else self.view.order
+        for operand in program.state:
+            current = new.get(operand.name)
+            fresh = current is not entry.get(operand.name) and layout == order
+            if current is None or not (fresh or self._serves(current, own, operand)):
+                new[operand.name] = self._recreate(operand, current, layout)
+
+        new.pop("dim_order", None)
+        new.pop("format_version", None)
+        if any(str(key).endswith("_codes") for key in new) and order != tuple(sorted(order)):
+            new["dim_order"] = order
+        if program.residual_bits or program.averaged or (program.format.stochastic and rule.slots):
+            new["format_version"] = FORMAT_VERSION
+        return new
+
+    def _formats(self, entry: Mapping[str, Any]) -> dict[Slot, Format]:
+        """The format of each slot that is there."""
+        return {
+            slot: _BLOCKS if _is_blocked(entry, slot) else Floats(self._dtype(entry[slot.name]))
+            for slot in self.program.rule.slots
+            if _is_blocked(entry, slot) or entry.get(slot.name) is not None
+        }
+
+    def _dtype(self, x: Array) -> str:
+        return self.host.view(x, self.name).dtype
+
+    def _serves(self, x: Array, own: Mapping[str, Any], operand: Operand) -> bool:
+        if x is not own.get(operand.name):
+            return False
+        view = self.host.view(x, self.name)
+        placed = view.contiguous or not operand.per_block
+        return placed and (view.dtype, view.device) == (operand.dtype, self.view.device)
+
+    def _zeros(self, operand: Operand, order: Dims) -> Array:
+        shape = self._shape(operand, order)
+        if operand.per_block or _is_codes(operand):
+            return self.host.zeros(shape, operand.dtype, tuple(range(len(shape))), self.parameter)
+        zeros = self.host.zeros(shape, operand.dtype, order, self.parameter)
+        return self.host.as_parameter(zeros, self.parameter)
+
+    def _recreate(self, operand: Operand, source: Array, order: Dims) -> Array:
+        host, target = self.host, self._zeros(operand, order)
+        if source is None:
+            return target
+        source = host.real(host.beside(source, self.parameter))
+        if operand.name == "residual" and self._dtype(source) != operand.dtype:
+            source = host.cast(source, "int16")
+            source = source << 8 if operand.dtype == "int16" else source >> 8
+        host.real(target)[...] = source
+        return target
+
+    def _flat(self, x: Array, operand: Operand, order: Dims) -> Array:
+        if operand.per_block or _is_codes(operand):
+            return x.reshape(-1)
+        return self.host.flat(x, order)
+
+    def _convert_slots(
+        self, entry: Mapping[str, Any], program: Program, order: Dims, step: Array
+    ) -> dict[str, Array]:
+        host, slots = self.host, program.rule.slots
+        operands = [operand for slot in slots for operand in program.format.operands(slot)]
+        new = {operand.name: self._zeros(operand, order) for operand in operands}
+        initial = {slot.name: float(self.options.get(slot.initial or "", 0)) for slot in slots}
+        if not self._formats(entry) and not any(initial.values()):
+            return new  # zero bytes mean zero in every format
+
+        targets = {o.name: self._flat(new[o.name], o, order) for o in operands}
+        for start, length, values in self._decoded(entry, order):
+            position = host.positions(start, length, self.parameter)
+            for name in initial.keys() - values.keys():
+                real = host.cast(position < start + length, program.precision)
+                values[name] = real * initial[name]
+            noise = noise_at(host, position, host.beside(host.scalar(step, self.parameter), position))
+            with np.errstate(all="ignore"):
+                stored = program.format.encode_slots(host, slots, values, noise)
+            for operand in operands:
+                part = _part(targets[operand.name], operand, start, length)
+                part[...] = host.unload(stored[operand.name], operand, len(part))
+        return new
+
+    def _decoded(
+        self, entry: Mapping[str, Any], order: Dims
+    ) -> Iterator[tuple[int, int, dict[str, Array]]]:
+        """The start, length and slot values of each chunk."""
+        host, formats = self.host, self._formats(entry)
+        sources = {
+            operand: self._flat(entry[operand.name], operand, order)
+            for slot, format in formats.items()
+            for operand in format.operands(slot)
+        }
+        chunk = _CHUNK if self.view.device == "cpu" else 64 * _CHUNK
+        for start in range(0, self.view.size, chunk):
+            length = min(chunk, self.view.size - start)
+            stored = {
+                o.name: host.load(host.beside(_part(flat, o, start, length), self.parameter), o)
+                for o, flat in sources.items()
+            }
+            with np.errstate(all="ignore"):
+                values = decode_slots(host, formats, stored, self.program.precision)
+            yield start, length, values
+
+    def portable(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """The state as torch.optim keeps it, with moments of at least 32 bits."""
+        weight = self.program.weight
+        plain = Program(self.program.rule, Floats(self.program.precision), weight, weight)
+        return self.conform(entry, entry, plain)
+
+    def views(self, entry: Mapping[str, Any], order: Dims) -> dict[str, View]:
+        """The weight, arrays and scalars of conforming state, with elements in `order`."""
+        views = {"weight": self.view.permuted(order)}
+        for operand in self.program.state:
+            view = self.host.view(entry[operand.name], self.name)
+            views[operand.name] = view if operand.per_block or _is_codes(operand) else view.permuted(order)
+        for key in self.program.scalars:
+            views[key] = self.host.view(entry[key], self.name)
+        return views
+
+    def arrays(self, entry: Mapping[str, Any], order: Dims) -> dict[str, Array]:
+        """Conforming state, with codes viewed in the parameter's own shape."""
+        codes = filter(_is_codes, self.program.state)
+        return {**entry, **{o.name: self.host.permute(entry[o.name], inverse(order)) for o in codes}}
+
+
+def _plain(format: Format) -> Format:
+    return Floats(format.dtype) if isinstance(format, Floats) else format
+
+
+def _is_blocked(entry: Mapping[str, Any], slot: Slot) -> bool:
+    return f"{slot.name}_codes" in entry
+
+
+def _is_codes(operand: Operand) -> bool:
+    return operand.name.endswith("_codes")
+
+
+def _part(flat: Array, operand: Operand, start: int, length: int) -> Array:
+    if operand.per_block:
+        return flat[start // BLOCK : -(-(start + length) // BLOCK)]
+    return flat[start : start + length]

@@ -1,0 +1,79 @@
+"""One optimizer step: check, measure, decide, update."""
+
+from collections.abc import Callable, Sequence
+from math import inf, nan
+from threading import RLock
+from typing import Any
+
+from adamite.core.host import Host
+from adamite.core.plan import Group, Plan, State
+from adamite.ops import Array
+from adamite.rules import Rule
+
+_CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class Stepper:
+    """Steps groups of parameters. What it reports may be tensors that are still on a device."""
+
+    def __init__(self, host: Host, rule: type[Rule]) -> None:
+        self.host, self.rule = host, rule
+        self.lock = RLock()
+        self.plan: Plan | None = None
+        self.norm: Array = None
+        self.skipped: Array = False
+        self.skipped_count: Array = 0
+        self.taken = 0
+        self.averaging = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        counts = {"skipped_count": int(self.skipped_count), "taken": self.taken}
+        return Stepper, (self.host, self.rule), counts
+
+    def step(
+        self,
+        groups: Sequence[Group],
+        state: State,
+        gradients_of: Callable[[list[Array]], list[Array]],
+        scale: Array = 1.0,
+    ) -> None:
+        """`gradients_of` gives a new list. `scale` multiplies them, and NaN skips the step."""
+        with self.lock:
+            if self.averaging:
+                raise RuntimeError("cannot step inside `averaged()`: the weights are swapped out")
+            plan, held = self.plan, None
+            try:
+                if plan and plan.refresh(groups):
+                    gradients = gradients_of(plan.parameters)
+                    held = plan.bind(state, gradients)
+                if not plan or held is None:
+                    self.plan = None
+                    plan = self.plan = Plan(self.host, self.rule, groups, state, gradients_of)
+                    gradients = gradients_of(plan.parameters)
+                    if (held := plan.bind(state, gradients)) is None:
+                        raise RuntimeError("the parameters or their state changed during a step")
+                if plan.settings.max_grad_norm is not None or plan.settings.skip_nonfinite:
+                    scale = self._clipped(plan, scale)
+                self._update(plan, gradients, scale)
+            finally:
+                for batch in plan.batches if plan else ():
+                    batch.release()
+
+    def _clipped(self, plan: Plan, scale: Array) -> Array:
+        host, limit = self.host, plan.settings.max_grad_norm or inf
+        norm = self.norm = host.hypot([batch.norm() for batch in plan.batches]) * scale
+        if isinstance(norm, float):
+            return scale * min(limit / (norm + _CLIP_EPS), 1.0) if norm < inf else nan
+        if limit < inf:
+            scale = scale * host.minimum(limit / (norm + _CLIP_EPS), 1.0)
+        return scale + 0 * norm
+
+    def _update(self, plan: Plan, gradients: list[Array], scale: Array) -> None:
+        skipped = self.skipped = scale != scale
+        self.skipped_count += skipped
+        if skipped is not True:
+            # These come first, as an interrupt arrives only once the weights have changed.
+            self.taken += 1
+            self.host.will_write(plan.stepped(gradients))
+            for batch in plan.batches:
+                batch.step(scale)

@@ -1,0 +1,1 @@
+"""Loops, threads, reductions and memory. Engines run programs, and name no rule or format."""

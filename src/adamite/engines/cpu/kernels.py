@@ -1,0 +1,69 @@
+"""The Numba kernels for a program, compiled from its traced graphs on first use."""
+
+from functools import cache
+from hashlib import sha256
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+from adamite.engines.cpu.instructions import TYPES, emit
+from adamite.engines.cpu.loops import emit_span, word_at
+from adamite.engines.cpu.native import WORD, Native
+from adamite.engines.trace import Graph
+
+# Numba caches a closure only if it can pickle it, so kernels name their graph by digest.
+_GRAPHS: dict[str, Graph] = {}
+
+
+@cache
+def kernel(graph: Graph) -> Native:
+    """The compiled form of a graph.
+
+    With operands it is `(addresses, first, count, uniforms)`, and adds any total to the
+    float64 after the uniforms. Without, it is `(addresses of scalars, address of scale,
+    numbers, coefficients)`, and advances the scalars in place.
+    """
+    digest = sha256(str(graph).encode()).hexdigest()
+    _GRAPHS[digest] = graph
+    return _compile(digest)
+
+
+@cache
+def _compile(digest: str) -> Native:
+    def fused(a: int, b: int, c: int, d: int) -> Any:
+        return _body(digest, a, b, c, d)
+
+    return Native(fused, digest)
+
+
+@intrinsic(prefer_literal=True)
+def _body(_: Any, digest: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    graph = _GRAPHS[digest.literal_value]
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        (emit_span if graph.operands else _emit_advance)(builder, graph, *args[1:])
+        return WORD(0)
+
+    return types.int64(digest, a, b, c, d), build
+
+
+def _emit_advance(b: Any, graph: Graph, table: Any, scale: Any, numbers: Any, out: Any) -> None:
+    real = TYPES["float64"]
+    split = graph.uniforms.index("scale")
+    cells = {"scale": word_at(b, scale, 0, real)}
+    for k, name in enumerate(graph.uniforms[:split]):
+        cells[name] = word_at(b, b.load(word_at(b, table, k)), 0, real)
+    for k, name in enumerate(graph.uniforms[split + 1 :]):
+        cells[name] = word_at(b, numbers, k, real)
+    for k, name in enumerate(list(graph.outputs)[split:]):
+        cells[name] = word_at(b, out, k, real)
+
+    values: dict[int, Any] = {}
+    for node in graph.nodes:
+        if node.op == "uniform":
+            values[node.index] = b.load(cells[node.detail], align=1)
+        else:
+            values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], 1)
+    for name, node in graph.outputs.items():
+        b.store(values[node.index], cells[name], align=1)

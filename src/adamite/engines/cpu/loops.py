@@ -1,0 +1,226 @@
+"""Builds the vector loop that runs a traced graph over contiguous memory.
+
+The loop takes one *unit* at a time: a vector, or a block if the graph has blocks. Within a
+block it runs in stages, as a value that needs a block's maximum waits for a pass over it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from adamite.engines.cpu.instructions import TYPES, builtin, emit, splat, vector_of
+from adamite.engines.cpu.native import BYTES, WORD, emit_prefetch
+from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies, ancestors
+from adamite.ops import BLOCK, ITEMSIZE, Operand
+
+import os
+LANES = int(os.environ.get("LANES", 16))
+_PREFETCH_AHEAD = int(os.environ.get("AHEAD", 512))  # elements
+_FLOAT64 = TYPES["float64"]
+
+
+def word_at(builder: Any, address: Any, index: int, kind: Any = WORD) -> Any:
+    """A pointer to the 8-byte value at `index`."""
+    return builder.inttoptr(builder.add(address, WORD(8 * index)), kind.as_pointer())
+
+
+def emit_span(builder: Any, graph: Graph, table: Any, first: Any, count: Any, uniforms: Any) -> None:
+    """Run `count` elements from element `first` of the operands whose addresses are in `table`.
+
+    A last, partial unit is copied to the stack and back. So no access passes the end of an
+    array, and every element goes through the same instructions.
+    """
+    loop = _Loop(builder.module, graph)
+    whole = builder.and_(count, WORD(-loop.unit))
+    bases = [builder.load(word_at(builder, table, k)) for k in range(len(graph.operands))]
+
+    def addresses(position: Any) -> list[Any]:
+        pairs = zip(bases, graph.operands, strict=True)
+        return [_element(builder, base, operand, position) for base, operand in pairs]
+
+    with builder.if_then(builder.icmp_signed(">", whole, WORD(0))):
+        builder.call(loop.function, [first, whole, uniforms, *addresses(first)])
+    with builder.if_then(builder.icmp_signed(">", count, whole)):
+        start, rest = builder.add(first, whole), builder.sub(count, whole)
+        places, copies = addresses(start), []
+        for k, operand in enumerate(graph.operands):
+            if operand.per_block:
+                continue
+            itemsize = ITEMSIZE[operand.dtype]
+            padded = _scratch(builder, ir.IntType(8), loop.unit * itemsize)
+            real = builder.inttoptr(places[k], BYTES)
+            cgutils.memset(builder, padded, WORD(loop.unit * itemsize), 0)
+            cgutils.raw_memcpy(builder, padded, real, rest, itemsize)
+            places[k] = builder.ptrtoint(padded, WORD)
+            if operand.name in graph.outputs:
+                copies.append((real, padded, rest, itemsize))
+        builder.call(loop.function, [start, WORD(loop.unit), uniforms, *places])
+        for copy in copies:
+            cgutils.raw_memcpy(builder, *copy)
+
+
+def _element(builder: Any, base: Any, operand: Operand, position: Any) -> Any:
+    index = builder.udiv(position, WORD(BLOCK)) if operand.per_block else position
+    return builder.add(base, builder.mul(index, WORD(ITEMSIZE[operand.dtype])))
+
+
+def _scratch(builder: Any, kind: Any, count: int) -> Any:
+    space = cgutils.alloca_once(builder, kind, size=count)
+    space.align = 64
+    return space
+
+
+class _Loop:
+    """The function `(first, count, uniforms, *addresses)`, for a whole number of units."""
+
+    def __init__(self, module: Any, graph: Graph) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [WORD] * (3 + len(graph.operands)))
+        self.function = ir.Function(module, kind, module.get_unique_name("units"))
+        self.function.linkage = "internal"
+        self.function.attributes.add("noinline")
+        self.unit = BLOCK if any(operand.per_block for operand in graph.operands) else LANES
+
+        self._graph, self._nodes = graph, graph.nodes
+        self._builder = ir.IRBuilder(self.function.append_basic_block())
+        self._first, count, self._uniforms, *addresses = self.function.args
+        self._operands = {o.name: (o, a) for o, a in zip(graph.operands, addresses, strict=True)}
+        self._scalars: dict[int, Any] = {}
+        self._stage: dict[int, int] = {}
+        for node in self._nodes:
+            latest = max((self._stage[arg.index] for arg in node.args), default=0)
+            self._stage[node.index] = latest + (node.op in REDUCTIONS)
+        self._plan_passes()
+        self._emit(count)
+
+    def _plan_passes(self) -> None:
+        """Give each elementwise node to the first pass that needs it."""
+        roots = [*self._graph.outputs.values()]
+        roots += [node.args[0] for node in self._nodes if node.op in REDUCTIONS]
+        # Every load comes before any store, as a gradient may be the weight itself.
+        roots += [node for node in self._nodes if node.op == "load"]
+        home: dict[int, int] = {}
+        self._passes: list[list[Node]] = []
+        for stage in range(max(self._stage.values()) + 1):
+            due = [root for root in roots if self._stage[root.index] == stage]
+            nodes = ancestors(due, lambda n: n.varies != Varies.BY_ELEMENT or n.index in home)
+            home.update((node.index, stage) for node in nodes)
+            self._passes.append(nodes)
+        self._spills = {
+            arg.index: _scratch(self._builder, self._spill_type(arg), self.unit // LANES)
+            for stage, nodes in enumerate(self._passes)
+            for node in nodes
+            for arg in node.args
+            if home.get(arg.index, stage) < stage
+        }
+
+    @staticmethod
+    def _spill_type(node: Node) -> Any:
+        return vector_of(TYPES[node.dtype], LANES)
+
+    def _emit(self, count: Any) -> None:
+        b = self._builder
+        self._emit_scalars([n for n in self._nodes if n.varies == Varies.BY_CALL], None)
+        zeros = ir.Constant(vector_of(_FLOAT64, LANES), None)
+        self._total = cgutils.alloca_once_value(b, zeros)
+        with cgutils.for_range_slice(b, WORD(0), count, WORD(self.unit)) as (start, _):
+            of_block = [node for node in self._nodes if node.varies == Varies.BY_BLOCK]
+            for stage in range(len(self._passes)):
+                self._emit_scalars([n for n in of_block if self._stage[n.index] == stage], start)
+                self._emit_pass(stage, start)
+            for name, node in self._graph.outputs.items():
+                if node.varies == Varies.BY_BLOCK:
+                    self._store(name, self._scalars[node.index], start, 1)
+        if "total" in self._graph.outputs:
+            cell = word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
+            total, sums = b.load(cell), b.load(self._total)
+            for lane in range(LANES):
+                total = b.fadd(total, b.extract_element(sums, WORD(lane)))
+            b.store(total, cell)
+        b.ret_void()
+
+    def _emit_scalars(self, nodes: Sequence[Node], start: Any) -> None:
+        b, values = self._builder, self._scalars
+        for node in nodes:
+            if node.op == "uniform":
+                index = self._graph.uniforms.index(node.detail)
+                values[node.index] = b.load(word_at(b, self._uniforms, index, _FLOAT64))
+            elif node.op == "load":
+                values[node.index] = self._load(node.detail, start, 1)
+            elif node.op not in REDUCTIONS:
+                values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], 1)
+
+    def _emit_pass(self, stage: int, start: Any) -> None:
+        b = self._builder
+        reductions = []
+        for node in self._nodes:
+            if node.op in REDUCTIONS and self._stage[node.index] == stage + 1:
+                name, identity = ("smax", -(2**31)) if node.op == "block_max" else ("smin", 2**31 - 1)
+                best = cgutils.alloca_once_value(b, splat(b, TYPES["int32"](identity), LANES))
+                reductions.append((node, name, best))
+
+        with cgutils.for_range(b, WORD(self.unit // LANES)) as loop:
+            offset = b.add(start, b.mul(loop.index, WORD(LANES)))
+            self._prefetch(stage, offset)
+            values = self._emit_vectors(self._passes[stage], offset, loop.index)
+            for node, name, best in reductions:
+                b.store(builtin(b, name, "int32", [b.load(best), values[node.args[0].index]]), best)
+            for name, node in self._graph.outputs.items():
+                if name == "total":
+                    total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
+                    b.store(total, self._total)
+                elif node.varies == Varies.BY_ELEMENT and self._stage[node.index] == stage:
+                    self._store(name, values[node.index], offset, LANES)
+
+        for node, name, best in reductions:
+            args, result = [b.load(best)], TYPES["int32"]
+            self._scalars[node.index] = builtin(b, f"vector.reduce.{name}", "int32", args, result)
+
+    def _emit_vectors(self, nodes: Sequence[Node], offset: Any, turn: Any) -> dict[int, Any]:
+        b, values = self._builder, dict(self._scalars)
+        for node in nodes:
+            for arg in node.args:
+                if arg.index not in values:
+                    values[arg.index] = b.load(b.gep(self._spills[arg.index], [turn]))
+            if node.op == "load":
+                value = self._load(node.detail, offset, LANES)
+            elif node.op == "position":
+                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), LANES)
+                value = b.add(base, ir.Constant(base.type, list(range(LANES))))
+            else:
+                value = emit(b, node, [values[arg.index] for arg in node.args], LANES)
+            values[node.index] = value
+            if node.index in self._spills:
+                b.store(value, b.gep(self._spills[node.index], [turn]))
+        return values
+
+    def _prefetch(self, stage: int, offset: Any) -> None:
+        """Share the operands among the passes, so that memory stays busy during all of them."""
+        if not _PREFETCH_AHEAD: return
+        streams = [pair for pair in self._operands.values() if not pair[0].per_block]
+        ahead = self._builder.add(offset, WORD(_PREFETCH_AHEAD))
+        for operand, base in streams[stage :: len(self._passes)]:
+            address = _element(self._builder, base, operand, ahead)
+            for line in range(0, LANES * ITEMSIZE[operand.dtype], 64):
+                emit_prefetch(self._builder, self._builder.add(address, WORD(line)))
+
+    def _pointer(self, name: str, offset: Any, lanes: int) -> tuple[Any, str]:
+        operand, base = self._operands[name]
+        element = TYPES.get(operand.dtype) or ir.IntType(8 * ITEMSIZE[operand.dtype])
+        address = _element(self._builder, base, operand, offset)
+        return self._builder.inttoptr(address, vector_of(element, lanes).as_pointer()), operand.dtype
+
+    def _load(self, name: str, offset: Any, lanes: int) -> Any:
+        pointer, dtype = self._pointer(name, offset, lanes)
+        value = self._builder.load(pointer, align=1)
+        if dtype in TYPES:
+            return value
+        extend = self._builder.zext if dtype == "uint8" else self._builder.sext
+        return extend(value, vector_of(TYPES["int32"], lanes))
+
+    def _store(self, name: str, value: Any, offset: Any, lanes: int) -> None:
+        pointer, dtype = self._pointer(name, offset, lanes)
+        if dtype not in TYPES:
+            value = self._builder.trunc(value, pointer.type.pointee)
+        self._builder.store(value, pointer, align=1)

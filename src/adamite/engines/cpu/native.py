@@ -1,0 +1,168 @@
+"""Compiles functions of 64-bit words with Numba, and gives them access to raw memory."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
+
+WORD = ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+
+helper = register_jitable(error_model="numpy", _nrt=False)
+"""Marks a function that native code may call."""
+
+
+class Native:
+    """A compiled function whose arguments and result are int64."""
+
+    def __init__(self, function: Any, variant: str = "") -> None:
+        # Numba's cache misses edits to other files, and processes that compile two variants
+        # of one function at once can cross its entries. A name for each avoids both.
+        source = Path(function.__code__.co_filename)
+        digest = sha256((_toolchain() + variant).encode() + source.read_bytes()).hexdigest()
+        named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+        named.__qualname__ = f"{function.__name__}_{digest[:24]}"
+
+        arity = function.__code__.co_argcount
+        signature = types.int64(*[types.int64] * arity)
+        options = {"error_model": "numpy", "_nrt": False}
+        try:
+            self._code = numba.cfunc(signature, cache=True, **options)(named)
+        except (RuntimeError, OSError):  # no cache folder can be written
+            self._code = numba.cfunc(signature, **options)(named)
+        self.address: int = self._code.address
+        words = [ctypes.c_int64] * (arity + 1)
+        self.call: Callable[..., int] = ctypes.CFUNCTYPE(*words)(self.address)
+        self.call_holding_gil: Callable[..., int] = ctypes.PYFUNCTYPE(*words)(self.address)
+
+
+compiled = cache(Native)
+"""The `Native` for a function, compiled on first use."""
+
+
+@cache
+def _toolchain() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    target = numba.config.CPU_NAME, numba.config.CPU_FEATURES, llvm.get_host_cpu_name()
+    return repr((sha256(sources).hexdigest(), numba.__version__, target))
+
+
+def struct(words: str, floats: str = "") -> np.dtype[np.void]:
+    """A record type with these int64 fields, then these float64 fields."""
+    fields = [(name, "i8") for name in words.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def row_addresses(array: NDArray[Any]) -> NDArray[np.int64]:
+    return address_of(array) + array.strides[0] * np.arange(len(array), dtype=np.int64)
+
+
+def c_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@intrinsic
+def pointer(_: Any, address: Any, element: Any) -> Any:
+    """Index memory as an array of a NumPy scalar type."""
+    result = types.CPointer(element.instance_type)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, element), build
+
+
+@intrinsic
+def record(_: Any, address: Any, dtype: Any, index: Any) -> Any:
+    """The record at `index` in an array of a `struct`."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        place = builder.add(args[0], builder.mul(args[2], WORD(dtype.dtype.size)))
+        return builder.inttoptr(place, context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype, types.int64), build
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of words."""
+    words = types.UniTuple(types.int64, len(arguments)) if len(arguments) else arguments
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(WORD, [WORD] * len(arguments))
+        values = cgutils.unpack_tuple(builder, args[1], len(arguments))
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.int64(types.int64, words), build
+
+
+@intrinsic(prefer_literal=True)
+def stack(_: Any, size: Any) -> Any:
+    """The address of a constant number of bytes that last until the function returns."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.IntType(8), size=size.literal_value)
+        space.align = 64
+        return builder.ptrtoint(space, WORD)
+
+    return types.int64(size), build
+
+
+@intrinsic
+def fetch_add(_: Any, address: Any, amount: Any) -> Any:
+    """Add to a word atomically, and return its old value."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        place = builder.inttoptr(args[0], WORD.as_pointer())
+        return builder.atomic_rmw("add", place, args[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), build
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(arg, BYTES) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def fill_bytes(_: Any, target: Any, value: Any, size: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], BYTES), args[2], args[1])
+
+    return types.void(types.int64, types.uint8, types.int64), build
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Ask for a cache line. The address is never read, so it may lie anywhere."""
+    small = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [BYTES, small, small, small])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, BYTES), small(0), small(3), small(1)])
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return types.void(types.int64), build

@@ -1,0 +1,1 @@
+"""How numbers are stored and rounded. Formats know nothing of the rules."""

@@ -1,0 +1,1 @@
+"""The NumPy front end. Its classes are exported from `adamite` itself."""

@@ -1,0 +1,22 @@
+"""The mathematics of each optimizer, on one element. Rules know nothing of storage."""
+
+from adamite.rules.adagrad import Adagrad
+from adamite.rules.adam import Adam, NAdam, RAdam, SparseAdam
+from adamite.rules.adamax import Adamax
+from adamite.rules.adopt import Adopt
+from adamite.rules.base import Rule
+from adamite.rules.rmsprop import RMSprop
+from adamite.rules.sgd import SGD
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "Adopt",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rule",
+    "SparseAdam",
+]

@@ -1,0 +1,79 @@
+"""What every rule provides, and the arithmetic that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace as Values
+from typing import Any, ClassVar, Self
+
+from adamite.ops import Array, Ops, Slot
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """An update rule. Its fields are flags: each combination is compiled separately.
+
+    In the methods, `h` holds the hyperparameters, `t` is the step from 1, `c` holds the
+    coefficients, `g` is the gradient and `s` holds the slots. Gradient scaling, weight decay
+    and averaging are common to all rules, and live in `adamite.program`.
+    """
+
+    numbers: ClassVar[tuple[str, ...]] = ()
+    """The hyperparameters that `coefficients` reads, besides lr."""
+
+    scalars: ClassVar[Mapping[str, float]] = {}
+    """Running values kept once for each parameter, and what they start from."""
+
+    lazy: ClassVar[bool] = False
+    """Whether a sparse gradient moves only its own entries, unless the user says otherwise."""
+
+    may_lack_count: ClassVar[bool] = False
+    """Whether a whole checkpoint can come without step counts."""
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """The rule for a group of options, named as PyTorch names them."""
+        return cls()
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the state has a step count even when nothing else needs one."""
+        return True
+
+    @property
+    @abstractmethod
+    def slots(self) -> tuple[Slot, ...]: ...
+
+    @abstractmethod
+    def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
+        """All that is the same for every element, in float64. Advances `scalars`."""
+
+    @abstractmethod
+    def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
+        """What to subtract from the weight. Advances `s`.
+
+        `c` also has two facts about the storage: `c.largest`, the largest value whose square
+        it holds, and `c.resolution`, its relative precision.
+        """
+
+    def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
+        """The bias-corrected first moment over the size of the gradients."""
+        raise TypeError(f"{type(self).__name__} has no local gain: it does not keep both moments")
+
+
+def blend(average: Array, value: Array, rate: Array) -> Array:
+    """β·average + (1 - β)·value, for rate = 1 - β.
+
+    This order is exact at β = 0, and unlike β itself the rate keeps its precision in float32.
+    """
+    return (average - rate * average) + rate * value
+
+
+def squarable(xp: Ops, c: Values, g: Array) -> Array:
+    """Saturate a gradient whose square would overflow. Infinity becomes NaN, as in PyTorch."""
+    return xp.clip(g, c.largest) + 0.0 * g
+
+
+def quotient(xp: Ops, a: Array, b: Array) -> Array:
+    """a / b, or zero where b is zero."""
+    return xp.where(b == 0, 0.0, a / xp.where(b == 0, 1.0, b))

@@ -1,0 +1,49 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace as Values
+from typing import Any, Self
+
+from adamite.ops import Array, Ops, Slot
+from adamite.rules.base import Rule
+
+
+@dataclass(frozen=True)
+class SGD(Rule):
+    """b = momentum·b + (1 - dampening)·g;  w = w - lr·b, or with Nesterov lr·(g + momentum·b)
+
+    The first step is not dampened.
+    """
+
+    momentum: bool = False
+    dampened: bool = False
+    nesterov: bool = False
+
+    numbers = ("momentum", "dampening")
+    may_lack_count = True
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        momentum, dampened = (bool(options[name] != 0) for name in ("momentum", "dampening"))
+        if options["nesterov"] and (dampened or not momentum):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        return cls(momentum, momentum and dampened, bool(options["nesterov"]))
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.dampened
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot("momentum_buffer", signed=True),) * self.momentum
+
+    def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
+        intake = xp.where(t > 1, 1 - h.dampening, t) if self.dampened else 1.0
+        return Values(lr=h.lr, momentum=h.momentum, intake=intake)
+
+    def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
+        if not self.momentum:
+            return c.lr * g
+        s.momentum_buffer = c.momentum * s.momentum_buffer + c.intake * g
+        return c.lr * (g + c.momentum * s.momentum_buffer if self.nesterov else s.momentum_buffer)

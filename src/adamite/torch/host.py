@@ -1,0 +1,149 @@
+"""torch tensors, as the shared code needs them."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamite.core.host import Host, Reader, Tables, check_gradient, check_indices
+from adamite.core.options import Settings
+from adamite.engines.array import ArrayBatch
+from adamite.engines.cpu.batch import CpuBatch
+from adamite.engines.memory import Batch, Dims, Sparse, Task, View
+from adamite.ops import FLOATS, Array
+from adamite.torch.ops import TorchOps, has_float64
+
+_DLPACK_MAJOR = 1
+_DESCRIBE_TENSOR = 5  # the word of DLPackExchangeAPI that holds dltensor_from_py_object_no_sync
+
+
+def _dlpack_reader() -> int:
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
+        raise ImportError(f"adamite.torch needs torch 2.11 or later, not {torch.__version__}")
+    table = open_capsule(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    if (major := ctypes.c_uint32.from_address(table).value) != _DLPACK_MAJOR:
+        raise ImportError(f"torch {torch.__version__} has DLPack {major}. Upgrade adamite")
+    return ctypes.c_int64.from_address(table + 8 * _DESCRIBE_TENSOR).value
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Whether the tensor's values are simply the bytes that its strides point at."""
+    plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
+
+
+class TorchHost(TorchOps, Host):
+    reader = Reader(Tensor, _dlpack_reader(), Tensor.is_neg, Tensor.is_conj)
+
+    def key(self, parameter: Array, name: str) -> Hashable:
+        return parameter  # type: ignore[no-any-return]
+
+    def parameter(self, parameter: Array, name: str) -> View:
+        view = self.view(parameter, name)
+        if view.dtype not in FLOATS:
+            raise TypeError(
+                f"{name} is {parameter.dtype}, but must be float64, float32, float16, bfloat16 "
+                "or complex"
+            )
+        return view
+
+    def gradient(self, gradient: Array, parameter: Array, name: str) -> Array:
+        check_gradient(gradient, parameter, [x.is_complex() for x in (gradient, parameter)], name)
+        if gradient.device != parameter.device:
+            raise ValueError(f"{name} is on {parameter.device}, but its gradient on {gradient.device}")
+        if self.dtype(gradient) not in FLOATS:
+            gradient = gradient.float()
+        if gradient.layout == torch.strided:
+            if gradient._is_zerotensor():
+                return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+            gradient = gradient.resolve_conj().resolve_neg()
+            self.view(gradient, f"the gradient of {name}")
+            return gradient
+        if not gradient.is_sparse:
+            raise TypeError(f"{name}: its gradient is {gradient.layout}, not dense or sparse COO")
+        check_indices(gradient._indices(), parameter.shape, name)
+        return gradient
+
+    def view(self, x: Array, name: str) -> View:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}, not a tensor")
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not {x.layout}")
+        if x.is_conj() or x.is_neg():
+            raise ValueError(f"{name} is a lazily conjugated or negated view. Resolve it first")
+        size = x.element_size()
+        shape, strides = tuple(x.shape), tuple([size * stride for stride in x.stride()])
+        if x.is_complex():
+            shape, strides = (*shape, 2), (*strides, size // 2)
+        dtype, device = self.dtype(x), "cpu" if x.is_cpu else str(x.device)
+        if not _has_memory(x):
+            return View(0, shape, strides, dtype, device)
+        view = View(x.data_ptr(), shape, strides, dtype, device)
+        last = sum([(length - 1) * stride for length, stride in zip(x.shape, strides, strict=False)])
+        if x.numel() and (x.storage_offset() + 1) * size + last > x.untyped_storage().nbytes():
+            raise ValueError(f"{name} reaches past the end of its storage, which was freed or shrunk")
+        return view
+
+    def is_sparse(self, gradient: Array) -> bool:
+        return bool(gradient.is_sparse)
+
+    def sparse(self, gradient: Array) -> Sparse:
+        values = self.real(gradient._values().detach().resolve_conj().resolve_neg())
+        values = values if values.element_size() >= 4 else values.float()
+        # Unlike .numpy(), DLPack leaves the storage resizable.
+        return Sparse(np.from_dlpack(gradient._indices()), np.from_dlpack(values))
+
+    def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        kind = getattr(torch, dtype)
+        return torch.empty_permuted(shape, order, dtype=kind, device=like.device).zero_()
+
+    def as_parameter(self, x: Array, parameter: Array) -> Array:
+        if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):
+            return torch.view_as_complex(x)
+        return x
+
+    def scalar(self, value: Array, parameter: Array, current: Array = None) -> Array:
+        device = parameter.device if has_float64(parameter) else torch.device("cpu")
+        if isinstance(current, Tensor) and current.dtype == torch.float64:
+            if current.dim() == 0 and current.device == device:
+                return current
+        # float32, as torch.optim has it, stops counting at 2^24.
+        if isinstance(value, Tensor):
+            return value.detach().reshape(()).to(device, torch.float64, copy=True)
+        return torch.full((), value, dtype=torch.float64, device=device)
+
+    def assign(self, parameter: Array, values: Array) -> None:
+        with torch.no_grad():
+            parameter.copy_(values)
+
+    def engine(self, parameter: Array, view: View, settings: Settings) -> str:
+        return "cpu" if parameter.is_cpu and _has_memory(parameter) and not settings.differentiable else "array"
+
+    def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
+        if engine == "cpu":
+            return CpuBatch(tasks, tables.gradients, tables.numbers, beside_torch=True)
+        return _AutogradAwareBatch(self, tables.values)
+
+    def will_write(self, parameters: Sequence[Array]) -> None:
+        # Without this, a backward pass through an older graph would silently use new weights.
+        torch.autograd.graph.increment_version(parameters)
+
+
+class _AutogradAwareBatch(ArrayBatch):
+    """Records its operations only for differentiable groups."""
+
+    def norm(self) -> Array:
+        with torch.set_grad_enabled(any(task.differentiable for task, _ in self._bound)):
+            return super().norm()
+
+    def _step(self, task: Task, gradient: Array, scale: Array) -> None:
+        with torch.set_grad_enabled(task.differentiable):
+            super()._step(task, gradient, scale)
+
+
+HOST = TorchHost()

@@ -1,0 +1,96 @@
+"""`Ops` on torch tensors, for the array engine."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import hypot
+
+import torch
+from torch import Tensor
+
+from adamite.engines.array import ArrayOps
+from adamite.engines.memory import Dims
+from adamite.ops import Array
+
+_REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
+
+
+def has_float64(x: Tensor) -> bool:
+    """Whether counts and coefficients can live on this tensor's device."""
+    return x.is_cpu or x.is_cuda
+
+
+class TorchOps(ArrayOps):
+    def sqrt(self, x: Array) -> Array:
+        return torch.sqrt(x)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return torch.where(condition, a, b)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return torch.as_tensor(x).to(getattr(torch, dtype))
+
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        return x.view(getattr(torch, dtype))
+
+    def block_max(self, x: Array) -> Array:
+        return x.amax(1, keepdim=True)
+
+    def block_min(self, x: Array) -> Array:
+        return x.amin(1, keepdim=True)
+
+    def real(self, x: Array) -> Array:
+        return torch.view_as_real(x) if x.is_complex() else x
+
+    def permute(self, x: Array, order: Dims) -> Array:
+        return x.permute(order)
+
+    def padded(self, x: Array, length: int) -> Array:
+        return torch.cat([x, x.new_zeros(length - len(x))])
+
+    def arange(self, start: int, stop: int, like: Array) -> Array:
+        return torch.arange(start, stop, device=like.device).to(torch.int32)
+
+    def dtype(self, x: Tensor) -> str:
+        return _REAL.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+
+    def copy(self, x: Array) -> Array:
+        return x.clone()
+
+    def beside(self, x: Array, like: Array) -> Array:
+        return x.to(like.device)
+
+    def number(self, value: Array, like: Tensor) -> Tensor:
+        """A float64 scalar that can meet `like`."""
+        device = like.device if has_float64(like) else "cpu"
+        if isinstance(value, Tensor):
+            return value.reshape(()).to(device).to(torch.float64)
+        return torch.full((), value, dtype=torch.float64, device=device)
+
+    def densified(self, gradient: Tensor, lazy: bool) -> dict[str, Tensor]:
+        """The operand "gradient", and for a lazy step on a sparse one also "present"."""
+        if not gradient.is_sparse:
+            return {"gradient": gradient}
+        where, values = tuple(gradient._indices()), self.real(gradient._values())
+        shape = gradient.shape + (2,) * gradient.is_complex()
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        dense = values.new_zeros(shape, dtype=dtype).index_put_(where, values.to(dtype), True)
+        if not lazy:
+            return {"gradient": dense}
+        present = values.new_zeros(shape, dtype=torch.uint8)
+        return {"gradient": dense, "present": present.index_put_(where, present.new_ones(()))}
+
+    def norm(self, gradient: Tensor) -> Tensor:
+        x = self.real(gradient.coalesce().values() if gradient.is_sparse else gradient)
+        if not x.numel():
+            return self.number(0.0, x)
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        # Dividing by the largest first keeps the squares in range.
+        peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
+        return self.number((x / peak).square().sum().sqrt(), x) * self.number(peak, x)
+
+    def hypot(self, norms: Sequence[Array]) -> Array:
+        """A float, unless reading one would wait for a device or cut a derivative."""
+        kept = [x for x in norms if isinstance(x, Tensor) and (x.requires_grad or not x.is_cpu)]
+        if not kept:
+            return hypot(*map(float, norms))
+        return reduce(torch.hypot, (self.number(x, kept[0]) for x in norms))

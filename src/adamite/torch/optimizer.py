@@ -1,0 +1,155 @@
+"""The base class of the PyTorch optimizers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+
+from adamite.core import options
+from adamite.core.optimizer import Shared
+from adamite.core.plan import members
+from adamite.core.state import Keeper
+from adamite.core.stepper import Stepper
+from adamite.torch import checkpoint
+from adamite.torch.host import HOST
+
+_profiling = torch._C._autograd._profiler_enabled
+
+
+def _gradients(parameters: list[Tensor]) -> list[Tensor | None]:
+    return [parameter.grad for parameter in parameters]
+
+
+class Optimizer(Shared, torch.optim.Optimizer):
+    """A `torch.optim.Optimizer` whose step is one fused pass over all its tensors."""
+
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Flags that this class always has on, whatever a checkpoint says."""
+
+    def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
+        defaults = options.defaults_from(arguments)
+        options.read(self.rule, defaults)
+        if defaults.get("fused"):
+            if defaults["differentiable"]:
+                raise RuntimeError("`fused` does not support `differentiable`")
+            if defaults["foreach"]:
+                raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+            self._step_supports_amp_scaling = True
+        self._stepper = Stepper(HOST, self.rule)
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_stepper", "_step_supports_amp_scaling")
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        had_key = "differentiable" in state.get("defaults", getattr(self, "defaults", {}))
+        super().__setstate__(state)
+        if not had_key:
+            del self.defaults["differentiable"]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            settings, _ = options.read(self.rule, self.defaults | param_group)
+            for first in self.param_groups[:1]:
+                options.check_agreement(options.read(self.rule, first)[0], settings)
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. `closure` recomputes the loss, which is then returned."""
+        # torch's wrapper costs more than a small step, so it runs only when it has work to do.
+        # A subclass's own `step` has been wrapped by torch already.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or _profiling()
+        ) and type(self).step is Optimizer.step:
+            return _observed_step(self) if closure is None else _observed_step(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update(self) -> None:
+        scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
+        self._stepper.step(self.param_groups, self.state, _gradients, scale)
+
+    def _amp_scale(self) -> Any:
+        """What undoes GradScaler's scale, or NaN after an overflow."""
+        found_inf, grad_scale = self.__dict__["found_inf"], self.__dict__.get("grad_scale")
+        if not isinstance(found_inf, Tensor):
+            return 1.0  # there were no gradients to inspect
+        scale = HOST.number(1.0 if grad_scale is None else grad_scale, found_inf).reciprocal()
+        scale = torch.where(HOST.number(found_inf, scale) != 0, torch.nan, scale)
+        return scale.item() if scale.is_cpu else scale
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or _profiling():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+        return None
+
+    def state_dict(self, *, portable: bool = False) -> StateDict:
+        """The state, as live tensors.
+
+        With `portable=True` it is decoded to what torch.optim can load: moments of at least
+        32 bits, and no residuals or averages.
+        """
+        if not portable:
+            return super().state_dict()
+        with self._stepper.lock, torch.no_grad():
+            live, plain = self.state, dict(self.state)
+            for keeper, entry in self._keepers(self.param_groups):
+                keeper.check(entry)
+                plain[keeper.parameter] = keeper.portable(entry)
+            try:
+                self.state = plain
+                result = super().state_dict()
+            finally:
+                self.state = live
+        for group in result["param_groups"]:
+            for name in (*options.STORAGE, "ema_decay"):
+                group.pop(name, None)
+        return result
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load state of ours or of torch.optim, into this optimizer's own storage formats."""
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            if (replaced := before(self, state_dict)) is not None:
+                state_dict = replaced
+        with self._stepper.lock:
+            checkpoint.load(self, state_dict)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _create_state(self) -> None:
+        settings = [options.read(self.rule, group)[0] for group in self.param_groups]
+        for index, parameter, name in members(self.param_groups):
+            if parameter.is_floating_point() or parameter.is_complex():
+                keeper = Keeper.of(HOST, parameter, name, self.param_groups[index], settings[index])
+                self.state[parameter] = keeper.conform({}, {})
+
+
+_observed_step = torch.optim.Optimizer.profile_hook_step(Optimizer._step)
