@@ -72,7 +72,9 @@ def in_jax(shapes, tx, step=None):
     import jax
     import jax.numpy as jnp
 
-    step = jax.jit(step or optax_step(tx), donate_argnums=(1, 2))
+    inner = step or optax_step(tx)
+    # Donated buffers pair with results in order, so any other order here costs copies.
+    step = jax.jit(lambda p, s, g: inner(g, s, p), donate_argnums=(0, 1))
     parameters = [jnp.array(torch.randn(shape).numpy()) for shape in shapes]
     carried, gradients = [parameters, tx.init(parameters)], []
 
@@ -81,7 +83,7 @@ def in_jax(shapes, tx, step=None):
         jax.block_until_ready(gradients)
 
     def timed():
-        carried[:] = step(gradients, carried[1], carried[0])
+        carried[:] = step(*carried, gradients)
         carried[0][-1].block_until_ready()
 
     return Contender(timed, before, gradients.clear)

@@ -34,7 +34,9 @@ def numpy():
     """float32 Adam on NumPy arrays."""
     for title, shapes in SHAPES.items():
         ours = in_numpy(shapes, lambda parameters: adamite.Adam(parameters).step)
-        report(f"NumPy Adam, {title}", race({"adamite": ours, "scikit-learn": scikit_learn(shapes)}))
+        report(
+            f"NumPy Adam, {title}", race({"adamite": ours, "scikit-learn": scikit_learn(shapes)})
+        )
 
 
 def _compiled(optimizer, _):

@@ -1,7 +1,18 @@
 """Adam and its family as fused kernels. These names are for NumPy; see also `adamite.torch`."""
 
 from adamite.core.options import beta_from_half_life
-from adamite.numpy.family import SGD, Adagrad, Adam, AdamW, Adamax, Adopt, NAdam, RAdam, RMSprop, SparseAdam
+from adamite.numpy.family import (
+    SGD,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Adopt,
+    NAdam,
+    RAdam,
+    RMSprop,
+    SparseAdam,
+)
 from adamite.numpy.nest import Group
 from adamite.numpy.optimizer import Optimizer
 
@@ -12,11 +23,11 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Adopt",
+    "Group",
     "NAdam",
+    "Optimizer",
     "RAdam",
     "RMSprop",
     "SparseAdam",
-    "Group",
-    "Optimizer",
     "beta_from_half_life",
 ]

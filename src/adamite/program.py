@@ -147,7 +147,9 @@ class Program:
         new.update(self.format.encode_slots(xp, self.rule.slots, slots, noise))
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]
-            new["ema"] = xp.where((rate == 1) | (ema == weight), weight, ema + rate * (weight - ema))
+            new["ema"] = xp.where(
+                (rate == 1) | (ema == weight), weight, ema + rate * (weight - ema)
+            )
         return new
 
     def decode_slots(self, xp: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
@@ -162,8 +164,10 @@ class Program:
     def _encode_weight(self, xp: Ops, weight: Array, noise: Noise) -> dict[str, Array]:
         if self.weight not in HALF:
             return {"weight": weight}
-        stored, residual = HALF[self.weight].encode(xp, weight, noise, "weight", self.residual_bits)
-        return {"weight": stored, "residual": residual} if self.residual_bits else {"weight": stored}
+        stored, residual = HALF[self.weight].encode(xp, weight, noise, self.residual_bits)
+        return (
+            {"weight": stored, "residual": residual} if self.residual_bits else {"weight": stored}
+        )
 
 
 def hyperparameters(rule: Rule | type[Rule]) -> tuple[str, ...]:
@@ -172,4 +176,4 @@ def hyperparameters(rule: Rule | type[Rule]) -> tuple[str, ...]:
 
 
 def noise_at(xp: Ops, position: Array, step: Array) -> Noise:
-    return Noise(xp, position, xp.cast(xp.cast(step, "int64"), "int32"))
+    return Noise(position, xp.cast(xp.cast(step, "int64"), "int32"))

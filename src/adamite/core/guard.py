@@ -26,7 +26,7 @@ from adamite.engines.cpu.native import (
 from adamite.engines.memory import View
 
 _API = (
-    "PyDict_Next PyDict_Size PyList_Append PyList_GetItem PyList_Size PyType_GetFlags "
+    "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags "
     "PyType_IsSubtype PyObject_CallOneArg PyErr_Clear Py_DecRef"
 )
 _GUARD = struct(
@@ -115,6 +115,16 @@ class Guard:
 
 
 @helper
+def _size(items: int) -> int:
+    return int(pointer(items + _HEAD, np.int64)[0])  # PyList_GET_SIZE
+
+
+@helper
+def _item(items: int, index: int) -> int:
+    return int(pointer(pointer(items + _HEAD, np.int64)[1], np.int64)[index])  # PyList_GET_ITEM
+
+
+@helper
 def _is_true(guard: Any, method: int, array: int) -> bool:
     result = call(guard.PyObject_CallOneArg, (method, array))
     if result == 0:
@@ -130,7 +140,9 @@ def _describe(guard: Any, array: int, address: int) -> int:
     Returns the number of words, or zero for what is not a plain, readable array.
     """
     out, kind = pointer(address, np.int64), pointer(array + _TYPE, np.int64)[0]
-    if np.int32(call(guard.PyType_IsSubtype, (kind, guard.array_type))) == 0:
+    if kind != guard.array_type and not np.int32(
+        call(guard.PyType_IsSubtype, (kind, guard.array_type))
+    ):
         return 0
     if guard.dlpack == 0:
         fields = pointer(array + _HEAD, np.int64)  # PyArrayObject
@@ -168,13 +180,14 @@ def _survey(guard: Any, found: int) -> int:
     """Describe all that `found` leads to. Returns the length, or -1 past the capacity."""
     seen, cursor = pointer(guard.seen, np.int64), stack(24)
     entry = pointer(cursor, np.int64)
-    length = index = 0
-    while index < call(guard.PyList_Size, (found,)):
+    length = index = np.int64(0)
+    while index < _size(found):
         if length >= guard.capacity:
             return -1
-        item = call(guard.PyList_GetItem, (found, index))
+        item = _item(found, index)
         index += 1
-        flags = call(guard.PyType_GetFlags, (pointer(item + _TYPE, np.int64)[0],))
+        kind = pointer(item + _TYPE, np.int64)[0]
+        flags = 0 if kind == guard.array_type else call(guard.PyType_GetFlags, (kind,))
         if flags & _DICT_FLAG:
             seen[length] = call(guard.PyDict_Size, (item,))
             entry[0] = 0
@@ -185,9 +198,9 @@ def _survey(guard: Any, found: int) -> int:
                 seen[length] = entry[1]
                 call(guard.PyList_Append, (found, entry[2]))
         elif flags & _LIST_FLAG:
-            seen[length] = call(guard.PyList_Size, (item,))
+            seen[length] = _size(item)
             for i in range(seen[length]):
-                call(guard.PyList_Append, (found, call(guard.PyList_GetItem, (item, i))))
+                call(guard.PyList_Append, (found, _item(item, i)))
         else:
             described = _describe(guard, item, guard.seen + 8 * (length + 1))
             seen[length] = item if described else 0
@@ -202,7 +215,7 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
     described = stack(_LONGEST_BYTES)
     if start < _SURVEY:
         # Describe one array into `gradients`, which has room for -1 - start words.
-        length = _describe(guard, call(guard.PyList_GetItem, (found, 0)), described)
+        length = _describe(guard, _item(found, np.int64(0)), described)
         for i in range(min(length, -1 - start)):
             pointer(gradients, np.int64)[i] = pointer(described, np.int64)[i]
         return length if length <= -1 - start else 0
@@ -216,8 +229,8 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
     if start == 0:
         guard.absent = 0
     addresses, extents = pointer(guard.addresses, np.int64), pointer(guard.extents, np.int64)
-    for index in range(start, call(guard.PyList_Size, (gradients,))):
-        gradient = call(guard.PyList_GetItem, (gradients, index))
+    for index in range(start, _size(gradients)):
+        gradient = _item(gradients, index)
         if gradient == guard.none:
             addresses[index] = 0
             guard.absent += 1

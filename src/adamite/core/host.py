@@ -107,7 +107,9 @@ def check_indices(indices: Array, shape: Sequence[int], name: str) -> None:
                 )
 
 
-def check_gradient(gradient: Array, parameter: Array, is_complex: Sequence[bool], name: str) -> None:
+def check_gradient(
+    gradient: Array, parameter: Array, is_complex: Sequence[bool], name: str
+) -> None:
     if gradient.shape != parameter.shape:
         raise ValueError(
             f"{name} has shape {tuple(parameter.shape)}, "

@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
 
 
 OWN = tuple(Options.__annotations__)
+GLOBAL = ("max_grad_norm", "skip_nonfinite")
 STORAGE = ("state_bits", "residual_bits")
 
 _FINITE, _UNDER_ONE = nextafter(inf, 0), nextafter(1, 0)
@@ -140,7 +141,7 @@ def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
 
 
 def check_agreement(first: Settings, other: Settings) -> None:
-    for name in ("max_grad_norm", "skip_nonfinite"):
+    for name in GLOBAL:
         if getattr(first, name) != getattr(other, name):
             raise ValueError(
                 f"{name} applies to all groups at once, but one has {getattr(first, name)} and "

@@ -144,7 +144,9 @@ class Plan:
             if gradient is None and not entry:
                 continue
             try:
-                keeper = Keeper.of(host, parameter, name, groups[group], self._watches[group].settings)
+                keeper = Keeper.of(
+                    host, parameter, name, groups[group], self._watches[group].settings
+                )
                 views = keeper.check(entry)
             except (TypeError, ValueError):
                 if gradient is None:

@@ -73,13 +73,17 @@ class Keeper:
             if _is_blocked(entry, slot):
                 for operand in _BLOCKS.operands(slot):
                     shape = self._shape(operand, order)
-                    views[operand.name] = self._check_array(entry, operand.name, shape, operand.dtype)
+                    views[operand.name] = self._check_array(
+                        entry, operand.name, shape, operand.dtype
+                    )
                 if slot.bounded_by and not _is_blocked(entry, slot.bounded_by):
                     self._check_array(entry, slot.bounded_by.name, self.view.shape, *FLOATS)
             elif complete or entry.get(slot.name) is not None:
                 views[slot.name] = self._check_array(entry, slot.name, self.view.shape, *FLOATS)
         if "residual" in entry:
-            views["residual"] = self._check_array(entry, "residual", self.view.shape, *_RESIDUAL_BITS)
+            views["residual"] = self._check_array(
+                entry, "residual", self.view.shape, *_RESIDUAL_BITS
+            )
         if "ema" in entry or "ema_weight" in entry:
             views["ema"] = self._check_array(entry, "ema", self.view.shape, *FLOATS)
         self._check_scalars(entry, complete)
@@ -219,7 +223,9 @@ class Keeper:
             for name in initial.keys() - values.keys():
                 real = host.cast(position < start + length, program.precision)
                 values[name] = real * initial[name]
-            noise = noise_at(host, position, host.beside(host.scalar(step, self.parameter), position))
+            noise = noise_at(
+                host, position, host.beside(host.scalar(step, self.parameter), position)
+            )
             with np.errstate(all="ignore"):
                 stored = program.format.encode_slots(host, slots, values, noise)
             for operand in operands:
@@ -259,7 +265,9 @@ class Keeper:
         views = {"weight": self.view.permuted(order)}
         for operand in self.program.state:
             view = self.host.view(entry[operand.name], self.name)
-            views[operand.name] = view if operand.per_block or _is_codes(operand) else view.permuted(order)
+            views[operand.name] = (
+                view if operand.per_block or _is_codes(operand) else view.permuted(order)
+            )
         for key in self.program.scalars:
             views[key] = self.host.view(entry[key], self.name)
         return views
@@ -267,7 +275,10 @@ class Keeper:
     def arrays(self, entry: Mapping[str, Any], order: Dims) -> dict[str, Array]:
         """Conforming state, with codes viewed in the parameter's own shape."""
         codes = filter(_is_codes, self.program.state)
-        return {**entry, **{o.name: self.host.permute(entry[o.name], inverse(order)) for o in codes}}
+        return {
+            **entry,
+            **{o.name: self.host.permute(entry[o.name], inverse(order)) for o in codes},
+        }
 
 
 def _plain(format: Format) -> Format:

@@ -102,7 +102,7 @@ class Tracer(Ops):
         dtypes = {x.dtype for x in (a, b) if isinstance(x, Node)}
         if len(dtypes) > 1:
             raise TypeError(f"cannot mix {sorted(dtypes)} without a cast")
-        dtype = dtypes.pop() if dtypes else "float64"
+        dtype = dtypes.pop() if dtypes else "int32" if type(a) is type(b) is int else "float64"
         return self.cast(a, dtype), self.cast(b, dtype)
 
     def sqrt(self, x: Node) -> Node:

@@ -9,7 +9,7 @@ from adamite.ops import Array, Operand, Ops, Slot
 
 
 class Format(ABC):
-    """A way to store slots. `bound` is the stored value of `slot.bounded_by`, if there is one."""
+    """A way to store slots. `bound` is the value of `slot.bounded_by`, if there is one."""
 
     stochastic = True
     largest = 2.0**63  # the largest power of two whose square fits
@@ -28,17 +28,16 @@ class Format(ABC):
     @abstractmethod
     def encode(
         self, xp: Ops, slot: Slot, value: Array, bound: Array, noise: Noise
-    ) -> tuple[tuple[Array, ...], Array]:
-        """The values of the slot's operands, and its `bound` for other slots if they use one."""
+    ) -> tuple[Array, ...]:
+        """The values of the slot's operands."""
 
     def encode_slots(
         self, xp: Ops, slots: tuple[Slot, ...], values: Mapping[str, Array], noise: Noise
     ) -> dict[str, Array]:
         stored: dict[str, Array] = {}
-        bounds: dict[Any, Array] = {}
-        for slot in slots:
-            bound = bounds.get(slot.bounded_by)
-            parts, bounds[slot] = self.encode(xp, slot, values[slot.name], bound, noise)
+        for index, slot in enumerate(slots):
+            bound = slot.bounded_by and values[slot.bounded_by.name]
+            parts = self.encode(xp, slot, values[slot.name], bound, noise.stream(index + 1))
             stored.update(zip((part.name for part in self.operands(slot)), parts, strict=True))
         return stored
 

@@ -7,23 +7,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from adamite.formats.base import Format
-from adamite.formats.half import INFINITY, MAGNITUDE, SIGN
+from adamite.formats.half import INFINITY
 from adamite.formats.noise import Noise
 from adamite.ops import Array, Operand, Ops, Slot
 
-_SMALLEST_NORMAL = 0x00800000
-_LARGEST_RATIO = 32.0  # Adam's own stays under 8 with the default betas
-_BEND = 32.0  # the logarithmic levels are about evenly spaced for this many, then spread out
+_OCTAVE = 23  # float32's bits of mantissa
+_SMALLEST_NORMAL = 1 << _OCTAVE
+_LARGEST = 253 << _OCTAVE  # 2^126, so that 254 codes span any range, and none is infinite
+_LARGEST_RATIO = 64.0  # Adam's own stays under 8 with the default betas
+_TOP_CODE, _TOP_SIGNED_CODE = 255, 127
 
 
 @dataclass(frozen=True)
 class Blocks(Format):
-    """A slot that another bounds is stored as a ratio to it, and any other on a log scale."""
+    """Slots that are never negative get a log scale, and signed ones a linear scale.
+
+    A signed slot that another bounds is stored as a ratio to it, so no rounding can make a
+    step explode. In the rest, the block's largest value (`top`) has a code to itself, so that
+    one outlier does not stretch the scale of the others.
+    """
 
     resolution = 2.0**-5
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
-        scales = ("unit",) if slot.bounded_by else ("top", "high", "low")
+        scales = ["top", "unit"] if slot.signed else ["top", "high", "low"]
+        scales = scales[1:] if slot.bounded_by else scales
         return (
             Operand(f"{slot.name}_codes", "int8" if slot.signed else "uint8"),
             *(Operand(f"{slot.name}_{scale}", "float32", per_block=True) for scale in scales),
@@ -33,87 +41,96 @@ class Blocks(Format):
         codes, *scales = (stored[operand.name] for operand in self.operands(slot))
         if slot.bounded_by:
             return xp.cast(codes, "float32") * scales[0] * _yardstick(xp, slot.bounded_by, bound)
+        if slot.signed:
+            top, unit = scales
+            outlier = xp.where(codes < 0, -top, top)
+            return xp.where(
+                abs(codes) == _TOP_SIGNED_CODE, outlier, xp.cast(codes, "float32") * unit
+            )
         top, high, low = (xp.bitcast(scale, "int32") for scale in scales)
-        levels = _Levels(xp, slot, high, low)
-        size = abs(codes) if slot.signed else codes
-        bits = levels.bits(levels.last + 1 - xp.cast(size, "float32"))
-        bits = xp.where(size == levels.top_code, top, xp.where(size == 0, 0, bits))
-        return xp.bitcast(bits | (codes & SIGN) if slot.signed else bits, "float32")
+        bits = xp.where(codes == _TOP_CODE, top, _Grid(xp, high, low).bits(codes))
+        return xp.bitcast(xp.where(codes == 0, 0, bits), "float32")
 
     def encode(
         self, xp: Ops, slot: Slot, value: Array, bound: Array, noise: Noise
-    ) -> tuple[tuple[Array, ...], Array]:
-        value, chance = xp.cast(value, "float32"), noise.fraction(slot.name)
+    ) -> tuple[Array, ...]:
+        # A NaN has already reached its own weight. Here it becomes zero, to spare its block.
+        value = xp.cast(value, "float32")
         if slot.bounded_by:
-            return _encode_ratio(xp, value / _yardstick(xp, slot.bounded_by, bound), chance), None
-        return _encode_logarithm(xp, slot, value, chance)
+            ratio = value / _yardstick(xp, slot.bounded_by, bound)
+            ratio = xp.where(abs(ratio) < _LARGEST_RATIO, ratio, 0.0)
+            largest = xp.block_max(xp.bitcast(abs(ratio), "int32"))
+            return _linear(xp, ratio, largest, _TOP_SIGNED_CODE, noise)
+        bits = xp.bitcast(abs(value) if slot.signed else value, "int32")
+        usable = (bits >= _SMALLEST_NORMAL) & (bits < INFINITY)
+        bits = xp.where(usable, xp.minimum(bits, _LARGEST), 0)
+        top = xp.block_max(bits)
+        high = xp.block_max(xp.where(bits < top, bits, 0))
+        if slot.signed:
+            rest = xp.where(usable & (bits < top), value, 0.0)
+            codes, unit = _linear(xp, rest, high, _TOP_SIGNED_CODE - 1, noise)
+            outlier = xp.cast(xp.where(value < 0, -_TOP_SIGNED_CODE, _TOP_SIGNED_CODE), "int32")
+            return (
+                xp.where(usable & (bits == top), outlier, codes),
+                xp.bitcast(top, "float32"),
+                unit,
+            )
+        low = xp.minimum(xp.block_min(xp.where(usable, bits, INFINITY)), high)
+        codes = xp.where(bits == top, _TOP_CODE, _Grid(xp, high, low).codes(bits, noise))
+        scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
+        return xp.where(bits == 0, 0, codes), *scales
 
 
 def _yardstick(xp: Ops, slot: Slot, value: Array) -> Array:
-    """A positive number about as large as the gradients that `slot` has seen."""
+    """A positive number about as large as the gradients that `slot` has seen.
+
+    It is linear in `value` within an octave, so rounding `value` does not bias it.
+    """
     bits = xp.bitcast(xp.cast(value, "float32"), "int32")
-    # Halving a float's bits gives its root to 6%. It need only be the same when decoding.
+    # Halving a float's bits gives its root to 6%.
     bits = (bits >> 1) + 0x1FC00000 if slot.squared else xp.maximum(bits, _SMALLEST_NORMAL)
     return xp.bitcast(bits, "float32")
 
 
-def _encode_ratio(xp: Ops, ratio: Array, chance: Array) -> tuple[Array, ...]:
-    ratio = xp.where(abs(ratio) < float("inf"), xp.clip(ratio, _LARGEST_RATIO), 0.0)
-    largest = xp.bitcast(xp.block_max(xp.bitcast(abs(ratio), "int32")), "float32")
+def _linear(xp: Ops, value: Array, largest: Array, reach: int, noise: Noise) -> tuple[Array, Array]:
+    """Codes from -reach to reach, and their unit. `largest` is the bits of a magnitude."""
+    largest = xp.bitcast(largest, "float32")
+    # The margin keeps the largest within reach, whichever way the arithmetic rounds.
+    unit = largest * ((1 + 2.0**-20) / reach)
     # A block that has all but died away becomes zero, and so stays clear of subnormals.
-    alive = largest > 2.0**-60
-    per_unit = xp.where(alive, 127 / xp.maximum(largest, 2.0**-60), 0.0)
-    # The offset makes truncation a floor.
-    codes = xp.cast(ratio * per_unit + chance + 128.0, "int32") - 128
-    return xp.clip(codes, 127), xp.where(alive, largest * (1 / 127), 0.0)
+    scale = xp.where(unit > 2.0**-100, 2.0**23 / xp.maximum(unit, 2.0**-100), 0.0)
+    return (xp.cast(value * scale, "int32") + noise.bits(23)) >> 23, unit
 
 
-class _Levels:
-    """The magnitudes that a block can hold, from `high` (depth 0) down to `low` (depth `last`).
+class _Grid:
+    """The floats, as bits, that codes 1 to 254 stand for in a block from `low` to `high`.
 
-    A float's bits serve as its logarithm. Levels are densest near `high`, so that weights
+    They are floats with a short mantissa, which makes stochastic rounding between them exactly
+    unbiased. Codes that the range leaves over lengthen the mantissa near `high`, so weights
     whose gradients died long ago cost the live ones little precision.
     """
 
-    def __init__(self, xp: Ops, slot: Slot, high: Array, low: Array) -> None:
-        self.top_code = 127 if slot.signed else 255
-        self.last = self.top_code - 2.0
-        self._xp, self._high = xp, high
-        self._pitch = xp.cast(high - low, "float32") * (1 / (self.last * (self.last + 2 * _BEND)))
+    def __init__(self, xp: Ops, high: Array, low: Array) -> None:
+        self._xp = xp
+        pitch = xp.cast(high - low, "float32") * (1 / (_TOP_CODE - 4))
+        # Past about 16 octaves, a third of the codes or more go to the top of the range.
+        wide = pitch >= 2.0**19
+        pitch = xp.maximum(xp.where(wide, 1.5 * pitch, pitch), 2.0**8)
+        self._coarse = xp.minimum((xp.bitcast(pitch, "int32") >> _OCTAVE) - 126, _OCTAVE)
+        self._fine = self._coarse - xp.cast(xp.where(wide, 3, 1), "int32")
+        first, last = low >> self._coarse, (high >> self._coarse) + 1
+        spare = xp.maximum(_TOP_CODE - 2 - (last - first), 0)
+        # Each cell that is split takes 1 more code, or 7: 73/512 is just under 1/7.
+        knee = last - xp.where(wide, (spare * 73) >> 9, spare)
+        knee = xp.maximum(knee, first)
+        self._knee = knee << self._coarse
+        self._knee_code = knee - first + 1
 
-    def bits(self, depth: Array) -> Array:
-        return self._high - self._xp.cast(depth * (depth + 2 * _BEND) * self._pitch, "int32")
+    def bits(self, codes: Array) -> Array:
+        steps = codes - self._knee_code
+        return self._knee + (steps << self._xp.where(steps < 0, self._coarse, self._fine))
 
-    def depth(self, bits: Array) -> Array:
-        """The depth of the nearest level at or above `bits`, short of the last."""
-        xp = self._xp
-        drop = xp.cast(xp.maximum(self._high - bits, 0), "float32")
-        exact = xp.sqrt(drop * (1 / xp.maximum(self._pitch, 2.0**-20)) + _BEND**2) - _BEND
-        return xp.cast(xp.cast(xp.minimum(exact, self.last - 1), "int32"), "float32")
-
-
-def _encode_logarithm(
-    xp: Ops, slot: Slot, value: Array, chance: Array
-) -> tuple[tuple[Array, ...], Array]:
-    signed_bits = xp.bitcast(value, "int32")
-    bits = signed_bits & MAGNITUDE
-    # NaN has already reached its own weight. Here it counts as zero, to spare the block.
-    usable = (bits >= _SMALLEST_NORMAL) & (bits < INFINITY)
-    bits = xp.where(usable, bits, 0)
-    # The largest has a code to itself, so one outlier does not stretch the others' scale.
-    top = xp.block_max(bits)
-    high = xp.block_max(xp.where(bits < top, bits, 0))
-    low = xp.minimum(xp.block_min(xp.where(usable, bits, INFINITY)), high)
-
-    levels = _Levels(xp, slot, high, low)
-    depth = levels.depth(bits)
-    above, below = (xp.bitcast(levels.bits(d), "float32") for d in (depth, depth + 1))
-    size = xp.bitcast(bits, "float32")
-    # Choosing by value, not by logarithm, is what makes the rounding unbiased.
-    down = chance * (above - below) < above - size
-    codes = xp.cast(levels.last + 1 - xp.where(down, depth + 1, depth), "int32")
-    codes = xp.where(bits == 0, 0, xp.where(bits == top, levels.top_code, codes))
-    rounded = xp.where((bits == 0) | (bits == top), size, xp.where(down, below, above))
-    if slot.signed:
-        codes = xp.where(signed_bits < 0, -codes, codes)
-    return (codes, *(xp.bitcast(scale, "float32") for scale in (top, high, low))), rounded
+    def codes(self, bits: Array, noise: Noise) -> Array:
+        rise = bits - self._knee
+        shift = self._xp.where(rise < 0, self._coarse, self._fine)
+        return self._knee_code + ((rise + (noise.bits(_OCTAVE) >> (_OCTAVE - shift))) >> shift)

@@ -39,12 +39,12 @@ class Floats(Format):
 
     def encode(
         self, xp: Ops, slot: Slot, value: Array, bound: Array, noise: Noise
-    ) -> tuple[tuple[Array, ...], Array]:
+    ) -> tuple[Array, ...]:
         wide = self.dtype == "float64"
         value = xp.cast(value, "float64" if wide else "float32")
         if self.flush:
             # A decaying average would stick at the smallest subnormal, where CPUs are slow.
             value = xp.where(abs(value) < (2.0**-1022 if wide else 2.0**-126), 0.0, value)
         if self.dtype in HALF:
-            value, _ = HALF[self.dtype].encode(xp, value, noise, slot.name)
-        return (value,), None
+            value, _ = HALF[self.dtype].encode(xp, value, noise)
+        return (value,)

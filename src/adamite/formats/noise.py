@@ -1,38 +1,32 @@
 """The noise behind stochastic rounding."""
 
-from zlib import crc32
+from adamite.ops import Array
 
-from adamite.ops import Array, Ops
-
-
-def _int32(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
+# Quadratic irrationals, whose multiples cover the circle evenly, alone and together.
+_TURNS = [(5**0.5 - 1) / 2, 2**0.5 - 1, (3**0.5 - 1) / 2, (13**0.5 - 3) / 2, (21**0.5 - 3) / 2]
 
 
-# 2^32 over the golden ratio, whose multiples cover the circle most evenly.
-_GOLDEN = _int32(0x9E3779B9)
-_MIXERS = (_int32(0x85EBCA6B), _int32(0xC2B2AE35))
+def _int32(turn: float) -> int:
+    return (int(turn * 2**32) | 1) - (2**32 if turn >= 0.5 else 0)
 
 
 class Noise:
-    """Uniform noise that depends only on an element's position, the step and a stream's name.
+    """Uniform noise that depends only on an element's position and the step.
 
-    So runs repeat, resumes are exact, and replicas agree. Each step turns one even pattern
-    by a hashed offset: an element sees independent draws, for the price of one addition.
+    So runs repeat, resumes are exact, and replicas agree. The noise turns by an irrational
+    angle with each step. A high draw is soon followed by a low one, and the errors that a
+    running average gathers largely cancel.
     """
 
-    def __init__(self, xp: Ops, position: Array, step: Array) -> None:
-        self._xp = xp
-        self._pattern = position * _GOLDEN
-        self._step = step
+    def __init__(self, position: Array, step: Array, stream: int = 0) -> None:
+        self._position, self._step, self._stream = position, step, stream
 
-    def bits(self, stream: str, count: int) -> Array:
+    def stream(self, index: int) -> "Noise":
+        """Noise for another array of the same element."""
+        return Noise(self._position, self._step, index)
+
+    def bits(self, count: int) -> Array:
         """Integers below 2^count."""
-        offset = self._step * _GOLDEN + _int32(crc32(stream.encode()))
-        for mixer in _MIXERS:
-            offset = (offset ^ ((offset >> 15) & 0x1FFFF)) * mixer
-        return ((self._pattern + offset) >> (32 - count)) & (2**count - 1)
-
-    def fraction(self, stream: str) -> Array:
-        """float32 values between 0 and 1, at the midpoints of 2^16 cells."""
-        return self._xp.cast(self.bits(stream, 16), "float32") * 2.0**-16 + 2.0**-17
+        in_time, in_space = (_int32(_TURNS[(self._stream + k) % len(_TURNS)]) for k in (0, 2))
+        angle = self._position * in_space + self._step * in_time
+        return (angle >> (32 - count)) & (2**count - 1)

@@ -57,7 +57,9 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
             names.setdefault(path, []).append(name)
     parameters = list(_parameters(groups))
     if odd := names.keys() ^ {path for path, *_ in parameters}:
-        raise ValueError(f"parameters {sorted(odd)} are in the checkpoint or the optimizer, not both")
+        raise ValueError(
+            f"parameters {sorted(odd)} are in the checkpoint or the optimizer, not both"
+        )
 
     def entry(path: str) -> dict[str, Any]:
         return {name: np.asarray(flat[f"{path}/{name}"]) for name in names[path] if name != "shape"}

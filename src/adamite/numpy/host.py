@@ -91,7 +91,9 @@ class NumpyHost(Host):
             gradient = gradient.astype(parameter.dtype)
         elif _REAL.get(dtype, dtype) not in FLOATS or not gradient.dtype.isnative:
             gradient = gradient.astype(np.complex128 if kind == "c" else np.float64)
-        check_gradient(gradient, parameter, [np.iscomplexobj(x) for x in (gradient, parameter)], name)
+        check_gradient(
+            gradient, parameter, [np.iscomplexobj(x) for x in (gradient, parameter)], name
+        )
         if sparse:
             if any(along.shape != gradient.data.shape for along in gradient.coords):
                 raise ValueError(f"{name}: its sparse gradient has not one index for each value")

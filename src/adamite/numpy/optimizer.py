@@ -42,7 +42,9 @@ class Optimizer(Shared):
             if first_leaf.setdefault(id(array), leaf) != leaf:
                 if not any(array is other for other in group["params"]):
                     raise ValueError(f"parameter {name!r} appears in more than one group")
-                message = f"parameter {name!r} is a duplicate: it takes one step, on the summed gradient"
+                message = (
+                    f"parameter {name!r} is a duplicate: it takes one step, on the summed gradient"
+                )
                 warnings.warn(message, stacklevel=3)
                 self._repeats.append((first_leaf[id(array)], leaf))
                 continue
@@ -103,7 +105,9 @@ class Optimizer(Shared):
     def _by_group(self, flat: list[Any]) -> list[Any]:
         if self._repeats:
             named = (zip(g["params"], g["param_names"], strict=True) for g in self.param_groups)
-            owner = dict(zip(self._leaves, (pair for pairs in named for pair in pairs), strict=True))
+            owner = dict(
+                zip(self._leaves, (pair for pairs in named for pair in pairs), strict=True)
+            )
             for first, repeat in self._repeats:
                 parameter, name = owner[first]
                 given = [flat[leaf] for leaf in (first, repeat) if flat[leaf] is not None]

@@ -1,17 +1,18 @@
-"""Stepping during backward: each parameter steps when its gradient is ready, then frees it."""
+"""Stepping during backward: each parameter steps when its gradient is whole, then frees it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from adamite.core import options
 from adamite.core.overlap import check_disjoint
 from adamite.core.plan import Group, members
 from adamite.core.stepper import Stepper
+from adamite.torch.host import HOST, gradients_of
 
 if TYPE_CHECKING:
     from adamite.torch.optimizer import Optimizer
@@ -21,49 +22,97 @@ class StepInBackward:
     """What `Optimizer.step_in_backward` returns."""
 
     def __init__(self, optimizer: "Optimizer", micro_batches: int) -> None:
-        if isinstance(micro_batches, bool) or not isinstance(micro_batches, int) or micro_batches < 1:
+        if type(micro_batches) is not int or micro_batches < 1:
             raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
-        self._optimizer, self._micro_batches = optimizer, micro_batches
-        self._hooks: dict[Tensor, Any] = {}
-        self._stepped: set[int] = set()
-        self._passes, self._graph, self._paused = 0, -1, False
-        self.attach()
+        self._micro_batches = micro_batches
+        self._arrivals: Counter[int] = Counter()
+        self._alone: dict[int, tuple[Stepper, list[Tensor], dict[Tensor, Any]]] = {}
+        self._hooks: list[Any] = []
+        # Parameters outlive an optimizer, and must not keep it stepping.
+        self._optimizer = weakref.ref(optimizer)
+        weakref.finalize(optimizer, _remove, self._hooks)
+        self.attach(optimizer)
 
-    def attach(self) -> None:
-        """Take in parameters that have no hook yet."""
-        optimizer, host = self._optimizer, self._optimizer._stepper.host
-        for group in optimizer.param_groups:
-            refuse_whole_step_options(options.read(optimizer.rule, group)[0])
-        trained = [member for member in members(optimizer.param_groups) if member[1].requires_grad]
-        check_disjoint([(name, host.parameter(parameter, name)) for _, parameter, name in trained])
-        for index, parameter, name in trained:
-            if parameter not in self._hooks:
-                alone: Group = {"params": [parameter], "label": name}
-                hook = partial(self._gradient_ready, Stepper(host, optimizer.rule), index, alone, {})
-                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+    def attach(self, optimizer: "Optimizer") -> None:
+        """Hook the parameters that the optimizer has now."""
+        groups = optimizer.param_groups
+        for group in groups:
+            _check_group(group)
+        trained = [(name, p) for _, p, name in members(groups) if p.requires_grad]
+        for name, parameter in trained:
+            _check_reduced(parameter, name)
+        check_disjoint([(name, HOST.parameter(parameter, name)) for name, parameter in trained])
 
-    @contextmanager
-    def accumulate(self) -> Iterator[None]:
-        """Backward passes in this block only add to the gradients, and are not counted."""
-        was, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = was
+        _remove(self._hooks)
+        self._alone.clear()
+        for index, group in enumerate(groups):
+            for parameter, position in {p: k for k, p in enumerate(group["params"])}.items():
+                if parameter.requires_grad:
+                    hook = partial(self._gradient_ready, index, position)
+                    self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
 
     def remove(self) -> None:
         """Go back to stepping in `step()`."""
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks.clear()
-        self._optimizer._in_backward = None
+        _remove(self._hooks)
+        if (optimizer := self._optimizer()) and optimizer._in_backward is self:
+            optimizer._in_backward = None
 
-    def finish(self) -> None:
-        """The step is over: count micro-batches from zero again."""
-        self._passes = 0
-        self._stepped.clear()
+    def restart(self) -> None:
+        """Count micro-batches from zero."""
+        self._arrivals.clear()
 
-    def _gradient_ready(
-        self, stepper: Stepper, index: int, alone: Group, state: Any, parameter: Tensor
-    ) -> None:
-        raise NotImplementedError
+    def forget_plans(self) -> None:
+        self._alone.clear()
+
+    def _gradient_ready(self, index: int, position: int, parameter: Tensor) -> None:
+        optimizer = self._optimizer()
+        try:
+            group = optimizer.param_groups[index]  # type: ignore[union-attr]
+            if optimizer is None or group["params"][position] is not parameter:
+                return
+        except (AttributeError, IndexError):
+            return  # it has left its place, so any step is left to step()
+        name = group["param_names"][position] if "param_names" in group else (index, position)
+        key = id(parameter)
+        self._arrivals[key] += 1
+        if self._arrivals[key] < self._micro_batches:
+            return
+        if self._arrivals[key] > self._micro_batches:
+            raise RuntimeError(
+                f"parameter {name!r} got another gradient after its step. Call step() after "
+                f"every {self._micro_batches} backward passes, or change micro_batches"
+            )
+        _check_group(group)
+        _check_reduced(parameter, f"parameter {name!r}")
+        if key not in self._alone:
+            self._alone[key] = Stepper(HOST, optimizer.rule), [parameter], {}
+        stepper, params, state = self._alone[key]
+        with optimizer._stepper.lock:
+            stepper.averaging = optimizer._stepper.averaging
+            state[parameter] = optimizer.state[parameter]
+            stepper.step([{**group, "params": params, "param_names": [name]}], state, gradients_of)
+        parameter.grad = None
+
+
+def _check_group(group: Group) -> None:
+    for name in (*options.GLOBAL, "differentiable"):
+        if group.get(name):
+            raise ValueError(
+                f"{name} cannot work with step_in_backward, which steps the first parameters "
+                "before the last gradients exist"
+            )
+
+
+def _check_reduced(parameter: Tensor, name: str) -> None:
+    # FSDP2 calls the hooks after it has reduced a gradient. DDP reduces it later, unseen.
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if several and not hasattr(parameter, "device_mesh"):
+        raise RuntimeError(
+            f"step_in_backward would step {name} on one rank's own gradient, before DDP has "
+            "averaged it. Use step(), or shard the model with FSDP2"
+        )
+
+
+def _remove(hooks: list[Any]) -> None:
+    while hooks:
+        hooks.pop().remove()

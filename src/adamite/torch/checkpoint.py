@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     for key in ("state", "param_groups"):
         if key not in state_dict:
-            raise ValueError(f"the checkpoint has no {key!r}, so it is not an optimizer's state dict")
+            raise ValueError(
+                f"the checkpoint has no {key!r}, so it is not an optimizer's state dict"
+            )
     saved_groups, saved_state = state_dict["param_groups"], state_dict["state"]
     if len(saved_groups) != len(optimizer.param_groups):
         raise ValueError(
@@ -34,7 +36,9 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
 
     ids, host, incoming = _saved_ids(groups, saved_groups), optimizer._stepper.host, []
     for index, parameter, name in members(groups):
-        entry = {k: _dense(v) for k, v in saved_state.get(ids[parameter], {}).items() if v is not None}
+        entry = {
+            k: _dense(v) for k, v in saved_state.get(ids[parameter], {}).items() if v is not None
+        }
         if entry:
             keeper = Keeper.of(host, parameter, name, groups[index], settings[index])
             keeper.check(entry, complete=True)

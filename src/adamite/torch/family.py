@@ -244,3 +244,5 @@ class SparseAdam(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, locals())
+        if any(p.is_sparse for group in self.param_groups for p in group["params"]):
+            raise ValueError("SparseAdam requires dense parameter tensors")

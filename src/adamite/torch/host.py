@@ -37,6 +37,10 @@ def _has_memory(x: Tensor) -> bool:
     return plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
 
 
+def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
+    return [parameter.grad for parameter in parameters]
+
+
 class TorchHost(TorchOps, Host):
     reader = Reader(Tensor, _dlpack_reader(), Tensor.is_neg, Tensor.is_conj)
 
@@ -55,7 +59,9 @@ class TorchHost(TorchOps, Host):
     def gradient(self, gradient: Array, parameter: Array, name: str) -> Array:
         check_gradient(gradient, parameter, [x.is_complex() for x in (gradient, parameter)], name)
         if gradient.device != parameter.device:
-            raise ValueError(f"{name} is on {parameter.device}, but its gradient on {gradient.device}")
+            raise ValueError(
+                f"{name} is on {parameter.device}, but its gradient on {gradient.device}"
+            )
         if self.dtype(gradient) not in FLOATS:
             gradient = gradient.float()
         if gradient.layout == torch.strided:
@@ -84,9 +90,13 @@ class TorchHost(TorchOps, Host):
         if not _has_memory(x):
             return View(0, shape, strides, dtype, device)
         view = View(x.data_ptr(), shape, strides, dtype, device)
-        last = sum([(length - 1) * stride for length, stride in zip(x.shape, strides, strict=False)])
+        last = sum(
+            [(length - 1) * stride for length, stride in zip(x.shape, strides, strict=False)]
+        )
         if x.numel() and (x.storage_offset() + 1) * size + last > x.untyped_storage().nbytes():
-            raise ValueError(f"{name} reaches past the end of its storage, which was freed or shrunk")
+            raise ValueError(
+                f"{name} reaches past the end of its storage, which was freed or shrunk"
+            )
         return view
 
     def is_sparse(self, gradient: Array) -> bool:
@@ -122,7 +132,11 @@ class TorchHost(TorchOps, Host):
             parameter.copy_(values)
 
     def engine(self, parameter: Array, view: View, settings: Settings) -> str:
-        return "cpu" if parameter.is_cpu and _has_memory(parameter) and not settings.differentiable else "array"
+        return (
+            "cpu"
+            if parameter.is_cpu and _has_memory(parameter) and not settings.differentiable
+            else "array"
+        )
 
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
         if engine == "cpu":

@@ -1,6 +1,7 @@
 """The base class of the PyTorch optimizers."""
 
 from collections.abc import Callable, Mapping
+from inspect import signature
 from typing import Any, ClassVar
 
 import torch
@@ -18,13 +19,10 @@ from adamite.core.plan import members
 from adamite.core.state import Keeper
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint
-from adamite.torch.host import HOST
+from adamite.torch.backward import StepInBackward
+from adamite.torch.host import HOST, gradients_of
 
 _profiling = torch._C._autograd._profiler_enabled
-
-
-def _gradients(parameters: list[Tensor]) -> list[Tensor | None]:
-    return [parameter.grad for parameter in parameters]
 
 
 class Optimizer(Shared, torch.optim.Optimizer):
@@ -32,6 +30,8 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     fixed: ClassVar[tuple[str, ...]] = ()
     """Flags that this class always has on, whatever a checkpoint says."""
+
+    _in_backward: StepInBackward | None = None
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         defaults = options.defaults_from(arguments)
@@ -61,22 +61,23 @@ class Optimizer(Shared, torch.optim.Optimizer):
             for first in self.param_groups[:1]:
                 options.check_agreement(options.read(self.rule, first)[0], settings)
         super().add_param_group(param_group)
+        if self._in_backward:
+            try:
+                self._in_backward.attach(self)
+            except Exception:
+                self.param_groups.pop()
+                raise
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. `closure` recomputes the loss, which is then returned."""
-        # torch's wrapper costs more than a small step, so it runs only when it has work to do.
-        # A subclass's own `step` has been wrapped by torch already.
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or _profiling()
-        ) and type(self).step is Optimizer.step:
-            return _observed_step(self) if closure is None else _observed_step(self, closure)
-        return self._step(closure)
+    def step_in_backward(self, micro_batches: int = 1) -> StepInBackward:
+        """From now on, step each parameter during backward, and free its gradient.
 
-    step.hooked = True  # type: ignore[attr-defined]
+        A parameter steps when it has had `micro_batches` gradients. Keep calling `step()`
+        after that many backward passes: it steps any parameter that some passes left out.
+        """
+        previous, self._in_backward = self._in_backward, StepInBackward(self, micro_batches)
+        if previous:
+            previous.remove()
+        return self._in_backward
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -86,14 +87,35 @@ class Optimizer(Shared, torch.optim.Optimizer):
         self._update()
         return loss
 
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take one step. An optional `closure` recomputes the loss, which is then returned."""
+        # torch's wrapper costs more than a small step, so it runs only when it has work to do.
+        # A subclass's own `step` has been wrapped by torch already.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or _profiling()
+        ) and type(self).step is Optimizer.step:
+            return _observed_step(self, *args, **kwargs)
+        return self._step(*args, **kwargs)
+
+    step.hooked = True  # type: ignore[attr-defined]
+    step.__signature__ = signature(_step)  # type: ignore[attr-defined]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
-        self._stepper.step(self.param_groups, self.state, _gradients, scale)
+        self._stepper.step(self.param_groups, self.state, gradients_of, scale)
+        if self._in_backward:
+            self._in_backward.restart()
 
     def _amp_scale(self) -> Any:
         """What undoes GradScaler's scale, or NaN after an overflow."""
         found_inf, grad_scale = self.__dict__["found_inf"], self.__dict__.get("grad_scale")
+        if self._in_backward:
+            raise RuntimeError("GradScaler cannot work with step_in_backward")
         if not isinstance(found_inf, Tensor):
             return 1.0  # there were no gradients to inspect
         scale = HOST.number(1.0 if grad_scale is None else grad_scale, found_inf).reciprocal()
@@ -102,6 +124,8 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._in_backward:
+            self._in_backward.restart()
         if not set_to_none or _profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -140,6 +164,8 @@ class Optimizer(Shared, torch.optim.Optimizer):
             if (replaced := before(self, state_dict)) is not None:
                 state_dict = replaced
         with self._stepper.lock:
+            if self._in_backward:
+                self._in_backward.forget_plans()
             checkpoint.load(self, state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)

@@ -18,7 +18,7 @@ from adamite.engines.trace import SHRINK, trace_advance, trace_squares, trace_st
 from adamite.ops import BLOCK, Array
 from adamite.program import Program
 
-_SHARE = 32768
+_SMALLEST_SHARE, _LARGEST_SHARE = 2**15, 2**18
 """Elements that a thread takes at a time. Cuts depend on sizes alone, never on the threads."""
 
 _MOST_PIECES = 256
@@ -50,7 +50,9 @@ class CpuBatch:
         self._work = compiled(worker.work)
 
         programs = set(self._programs)
-        self._operands = _address_table(tasks, [[o.name for o in p.operands] for p in self._programs])
+        self._operands = _address_table(
+            tasks, [[o.name for o in p.operands] for p in self._programs]
+        )
         self._scalars = _address_table(tasks, [list(p.scalars) for p in self._programs])
         width = max(len(trace_step(program).uniforms) for program in programs)
         self._coefficients = np.zeros((len(tasks), width))
@@ -61,6 +63,9 @@ class CpuBatch:
         rows["numbers"] = row_addresses(numbers)[[task.group for task in tasks]]
         rows["operands"] = row_addresses(self._operands)
         rows["scalars"] = row_addresses(self._scalars)
+        rows["scalar_count"] = [len(program.scalars) for program in self._programs]
+        if rows["scalar_count"].max() > worker.MOST_SCALARS:
+            raise NotImplementedError(f"a rule may keep at most {worker.MOST_SCALARS} scalars")
         rows["coefficients"] = row_addresses(self._coefficients)
         rows["advance"] = [advance[program] for program in self._programs]
 
@@ -73,6 +78,7 @@ class CpuBatch:
         job["share_count"], job["shares"] = len(self._shares) - 1, address_of(self._shares)
         job["pieces"], job["sums"] = address_of(self._pieces), address_of(self._sums)
         self._address = address_of(job)
+        self._work_alone = self._work.with_argument(self._address)
         self._words, self._scale = job.view(np.int64).data, job["scale"].data
 
     def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> None:
@@ -137,7 +143,7 @@ class CpuBatch:
         worth = _WORTH_A_SPINNING_THREAD if self._beside_torch else _WORTH_A_SLEEPING_THREAD
         size = self._size - sum(self._sparse.values()) if self._sparse else self._size
         if size < 2 * worth or (threads := thread_count()) < 2:
-            self._work.call(self._address)
+            self._work_alone()
         else:
             # OpenMP rebuilds its team when the count changes, so it gets torch's own.
             threads = threads if self._beside_torch else min(threads, size // worth)
@@ -163,14 +169,15 @@ def _address_table(tasks: Sequence[Task], names: Sequence[Sequence[str]]) -> NDA
 
 def cut(sizes: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """Cut tensors into pieces on block boundaries, and gather the pieces into shares."""
+    share = min(max(sum(sizes) // (256 * BLOCK) * BLOCK, _SMALLEST_SHARE), _LARGEST_SHARE)
     pieces, shares, load = [], [0], 0
     for row, size in enumerate(sizes):
-        length = max(_SHARE, -(-size // (_MOST_PIECES * BLOCK)) * BLOCK)
+        length = max(share, -(-size // (_MOST_PIECES * BLOCK)) * BLOCK)
         for first in range(0, size, length):
             count = min(length, size - first)
             pieces.append((row, first, count))
             load += count
-            if load >= _SHARE:
+            if load >= share:
                 shares.append(len(pieces))
                 load = 0
     if load:

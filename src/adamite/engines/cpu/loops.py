@@ -11,13 +11,13 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from adamite.engines.cpu.instructions import TYPES, builtin, emit, splat, vector_of
-from adamite.engines.cpu.native import BYTES, WORD, emit_prefetch
+from adamite.engines.cpu.native import BYTES, WORD, emit_prefetch, target_features
 from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies, ancestors
 from adamite.ops import BLOCK, ITEMSIZE, Operand
 
-import os
-LANES = int(os.environ.get("LANES", 16))
-_PREFETCH_AHEAD = int(os.environ.get("AHEAD", 512))  # elements
+# Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
+LANES = 32 if "+avx512f" in target_features() else 16
+_PREFETCH_AHEAD = 512  # elements
 _FLOAT64 = TYPES["float64"]
 
 
@@ -26,7 +26,9 @@ def word_at(builder: Any, address: Any, index: int, kind: Any = WORD) -> Any:
     return builder.inttoptr(builder.add(address, WORD(8 * index)), kind.as_pointer())
 
 
-def emit_span(builder: Any, graph: Graph, table: Any, first: Any, count: Any, uniforms: Any) -> None:
+def emit_span(
+    builder: Any, graph: Graph, table: Any, first: Any, count: Any, uniforms: Any
+) -> None:
     """Run `count` elements from element `first` of the operands whose addresses are in `table`.
 
     A last, partial unit is copied to the stack and back. So no access passes the end of an
@@ -156,7 +158,9 @@ class _Loop:
         reductions = []
         for node in self._nodes:
             if node.op in REDUCTIONS and self._stage[node.index] == stage + 1:
-                name, identity = ("smax", -(2**31)) if node.op == "block_max" else ("smin", 2**31 - 1)
+                name, identity = (
+                    ("smax", -(2**31)) if node.op == "block_max" else ("smin", 2**31 - 1)
+                )
                 best = cgutils.alloca_once_value(b, splat(b, TYPES["int32"](identity), LANES))
                 reductions.append((node, name, best))
 
@@ -197,7 +201,6 @@ class _Loop:
 
     def _prefetch(self, stage: int, offset: Any) -> None:
         """Share the operands among the passes, so that memory stays busy during all of them."""
-        if not _PREFETCH_AHEAD: return
         streams = [pair for pair in self._operands.values() if not pair[0].per_block]
         ahead = self._builder.add(offset, WORD(_PREFETCH_AHEAD))
         for operand, base in streams[stage :: len(self._passes)]:
@@ -209,7 +212,9 @@ class _Loop:
         operand, base = self._operands[name]
         element = TYPES.get(operand.dtype) or ir.IntType(8 * ITEMSIZE[operand.dtype])
         address = _element(self._builder, base, operand, offset)
-        return self._builder.inttoptr(address, vector_of(element, lanes).as_pointer()), operand.dtype
+        return self._builder.inttoptr(
+            address, vector_of(element, lanes).as_pointer()
+        ), operand.dtype
 
     def _load(self, name: str, offset: Any, lanes: int) -> Any:
         pointer, dtype = self._pointer(name, offset, lanes)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
@@ -47,15 +48,24 @@ class Native:
         self.call: Callable[..., int] = ctypes.CFUNCTYPE(*words)(self.address)
         self.call_holding_gil: Callable[..., int] = ctypes.PYFUNCTYPE(*words)(self.address)
 
+    def with_argument(self, word: int) -> Callable[[], None]:
+        """A call with nothing left to convert, which halves its cost."""
+        return partial(ctypes.CFUNCTYPE(None)(self.address), ctypes.c_int64(word))
+
 
 compiled = cache(Native)
 """The `Native` for a function, compiled on first use."""
 
 
+def target_features() -> str:
+    chosen = numba.config.CPU_FEATURES
+    return str(get_host_cpu_features() if chosen is None else chosen)
+
+
 @cache
 def _toolchain() -> str:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    target = numba.config.CPU_NAME, numba.config.CPU_FEATURES, llvm.get_host_cpu_name()
+    target = numba.config.CPU_NAME, target_features(), llvm.get_host_cpu_name()
     return repr((sha256(sources).hexdigest(), numba.__version__, target))
 
 

@@ -1,8 +1,19 @@
 """The function that each thread runs: take the next share of the table until none is left."""
 
+from typing import Any
+
 import numpy as np
 
-from adamite.engines.cpu.native import call, fetch_add, pointer, record, struct
+from adamite.engines.cpu.native import (
+    call,
+    copy_bytes,
+    fetch_add,
+    helper,
+    pointer,
+    record,
+    stack,
+    struct,
+)
 
 JOB = struct(
     "ticket ready measuring row_count rows pieces share_count shares sums",
@@ -11,15 +22,43 @@ JOB = struct(
 """One pass over all tensors. Ticket 0 prepares the rows, and each later one is a share."""
 
 ROW = struct(
-    "gradient operands scalars numbers coefficients advance step squares walk layout",
+    "gradient operands scalars scalar_count numbers coefficients uniforms advance step squares walk layout",
 )
 """One tensor. `gradient` is where its address is kept: zero there means that it has none."""
 
 PIECE = struct("row first count")
 """A run of one tensor's elements. A share is a run of pieces."""
 
+MOST_SCALARS = 16
+_SCALAR_BYTES = 8 * MOST_SCALARS
 _READY = JOB.fields["ready"][1]  # type: ignore[index]
 _SCALE = JOB.fields["scale"][1]  # type: ignore[index]
+
+
+@helper
+def _prepare(job: Any, scale: int) -> None:
+    """Take up the gradients' addresses, and for a step advance the scalars."""
+    before = pointer(stack(_SCALAR_BYTES), np.int64)
+    last, have_last = record(job.rows, ROW, 0), False
+    for index in range(job.row_count):
+        row = record(job.rows, ROW, index)
+        gradient = pointer(row.operands, np.int64)[0] = pointer(row.gradient, np.int64)[0]
+        if gradient == 0 or job.measuring != 0:
+            continue
+        # Neighbours are mostly at the same step, and can share the powers that it takes.
+        cells = pointer(row.scalars, np.int64)
+        same = have_last and row.advance == last.advance and row.numbers == last.numbers
+        for k in range(row.scalar_count):
+            value = pointer(cells[k], np.int64)[0]
+            same &= value == before[k]
+            before[k] = value
+        if same:
+            for k in range(row.scalar_count):
+                copy_bytes(cells[k], pointer(last.scalars, np.int64)[k], 8)
+        else:
+            call(row.advance, (row.scalars, scale, row.numbers, row.coefficients))
+            last, have_last = row, True
+        row.uniforms = last.coefficients
 
 
 def work(address: int) -> int:
@@ -27,12 +66,7 @@ def work(address: int) -> int:
     ticket = fetch_add(address, 1)
     if ticket == 0:
         # Counts advance in the same call as the weights, so an interrupt cannot part them.
-        for index in range(job.row_count):
-            row = record(job.rows, ROW, index)
-            gradient = pointer(row.gradient, np.int64)[0]
-            pointer(row.operands, np.int64)[0] = gradient
-            if gradient != 0 and job.measuring == 0:
-                call(row.advance, (row.scalars, address + _SCALE, row.numbers, row.coefficients))
+        _prepare(job, address + _SCALE)
         fetch_add(address + _READY, 1)
         ticket = fetch_add(address, 1)
     while fetch_add(address + _READY, 0) == 0:
@@ -43,7 +77,7 @@ def work(address: int) -> int:
         for index in range(shares[ticket - 1], shares[ticket]):
             piece = record(job.pieces, PIECE, index)
             row = record(job.rows, ROW, piece.row)
-            kernel, uniforms = row.step, row.coefficients
+            kernel, uniforms = row.step, row.uniforms
             if job.measuring != 0:
                 # Each piece has its own sum, so the total does not depend on the threads.
                 kernel, uniforms = row.squares, job.sums + 16 * index

@@ -1,0 +1,100 @@
+"""Small, real training problems: a model, a batch's loss, and a validation loss."""
+
+import gzip
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+class Problem(NamedTuple):
+    model: nn.Module
+    batch_loss: Callable
+    validation_loss: Callable
+
+
+@cache
+def fashion_mnist(split):
+    """Zalando Research's Fashion-MNIST, as Debian's dataset-fashion-mnist installs it."""
+
+    def read(kind, header):
+        data = gzip.decompress((FASHION_MNIST / f"{split}-{kind}-ubyte.gz").read_bytes())
+        return torch.from_numpy(np.frombuffer(data, np.uint8, offset=header).copy())
+
+    images = read("images-idx3", 16).view(-1, 1, 28, 28) / 255
+    return images, read("labels-idx1", 8).long()
+
+
+def _problem(model, seed, train, validation, batch):
+    """`train` and `validation` are pairs of inputs and targets."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def loss(inputs, targets):
+        if inputs.is_floating_point():
+            inputs = inputs.to(next(model.parameters()).dtype)
+        return cross_entropy(model(inputs).float().flatten(0, -2), targets.flatten())
+
+    def batch_loss():
+        chosen = torch.randint(len(train[0]), (batch,), generator=generator)
+        return loss(train[0][chosen], train[1][chosen])
+
+    @torch.no_grad()
+    def validation_loss():
+        parts = zip(*(x.chunk(10) for x in validation), strict=True)
+        return float(np.mean([loss(*part).item() for part in parts]))
+
+    return Problem(model, batch_loss, validation_loss)
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self, context, width=64):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(256, width), nn.Embedding(context, width)
+        layer = nn.TransformerEncoderLayer(
+            width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), False)
+        self.head = nn.Linear(width, 256)
+
+    def forward(self, tokens):
+        x = self.tokens(tokens) + self.places.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], dtype=x.dtype)
+        return self.head(self.layers(x, mask, is_causal=True))
+
+
+def transformer(seed, context=64):
+    """A byte-level language model of Python's reference manual, which ships with Python."""
+    torch.manual_seed(seed)
+    text = torch.tensor(list("\n".join(dict.fromkeys(topics.values())).encode()))
+    split = len(text) * 9 // 10
+    train, held_out = text[:split].unfold(0, context + 1, 1), text[split:]
+    held_out = held_out.unfold(0, context + 1, context)
+    pairs = [(windows[:, :-1], windows[:, 1:]) for windows in (train, held_out)]
+    return _problem(_LanguageModel(context), seed, *pairs, batch=16)
+
+
+def _images(model, seed):
+    return _problem(model, seed, fashion_mnist("train"), fashion_mnist("t10k"), batch=64)
+
+
+def relu_network(seed):
+    """Three layers on Fashion-MNIST. Under Adam at lr 3e-3, many of their units die."""
+    torch.manual_seed(seed)
+    hidden = nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+    return _images(nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10)), seed)
+
+
+def cnn(seed):
+    torch.manual_seed(seed)
+    features = nn.Conv2d(1, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()
+    head = nn.Flatten(), nn.Linear(32 * 49, 64), nn.ReLU(), nn.Linear(64, 10)
+    return _images(nn.Sequential(*features, *head), seed)

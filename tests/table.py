@@ -1,0 +1,170 @@
+"""The one table of optimizers, and helpers that drive every front end and engine alike."""
+
+from contextlib import contextmanager
+from copy import deepcopy
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+import adamite
+import adamite.torch
+from adamite.torch.host import TorchHost
+
+CONFIGS = [
+    ("Adam", {}),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ("AdamW", {"betas": (0.8, 0.95), "eps": 1e-6}),
+    ("Adamax", {"weight_decay": 0.1}),
+    ("NAdam", {}),
+    ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "momentum_decay": 0.01}),
+    ("RAdam", {"weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.01, "initial_accumulator_value": 0.1}),
+    ("RMSprop", {}),
+    ("RMSprop", {"centered": True, "momentum": 0.9, "weight_decay": 0.1, "lr": 1e-3}),
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.3}),
+    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+]
+"""What torch.optim also has, for dense gradients."""
+
+ALL_CONFIGS = [*CONFIGS, ("Adopt", {"weight_decay": 0.1}), ("SparseAdam", {"lazy": False})]
+ONE_OF_EACH = list(dict(ALL_CONFIGS).items())
+
+
+def each(configs):
+    ids = ["-".join([name, *options]) for name, options in configs]
+    return pytest.mark.parametrize(("name", "options"), configs, ids=ids)
+
+
+def gradients(shape, steps, seed=0, dtype=torch.float32):
+    """Each element has its own scale, from 1e-9 to 1e4, and its own share of drift."""
+    generator = torch.Generator().manual_seed(seed)
+    scale = 10 ** (13 * torch.rand(shape, generator=generator) - 9)
+    drift = torch.randn(shape, generator=generator)
+    for _ in range(steps):
+        yield (scale * (drift + torch.randn(shape, generator=generator))).to(dtype)
+
+
+def noise(shape, steps, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator) for _ in range(steps)]
+
+
+def to_numpy(tensor):
+    """The same memory and strides."""
+    if tensor is None:
+        return None
+    if tensor.is_sparse:
+        return scipy.sparse.coo_array(
+            (to_numpy(tensor._values()), tuple(tensor._indices().numpy())), tuple(tensor.shape)
+        )
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.detach().resolve_conj().resolve_neg().numpy()
+
+
+class TorchRun:
+    """An optimizer over `params`, which are CPU tensors that it updates in place."""
+
+    module = adamite.torch
+    engine = None
+
+    def __init__(self, name, params, **options):
+        self.params = params
+        self.opt = getattr(self.module, name)(params, **options)
+
+    @contextmanager
+    def _on_engine(self):
+        if self.engine is None:
+            yield
+            return
+        with mock.patch.object(TorchHost, "engine", return_value=self.engine):
+            yield
+
+    def step(self, *grads):
+        for parameter, gradient in zip(self.params, grads, strict=True):
+            parameter.grad_dtype = None
+            parameter.grad = gradient
+        with self._on_engine():
+            self.opt.step()
+
+    def run(self, stream):
+        for gradient in stream:
+            self.step(gradient)
+        return self.params[0]
+
+    def state(self, index=0):
+        return self.opt.state.get(self.params[index], {})
+
+    def gain(self, index=0):
+        return self.opt.local_gain(self.params[index])
+
+    def save(self):
+        return deepcopy(self.opt.state_dict())
+
+
+class Oracle(TorchRun):
+    """torch's plain loop."""
+
+    module = torch.optim
+
+    def step(self, *grads):
+        pairs = zip(self.params, grads, strict=True)
+        super().step(*(None if g is None else g.to(p.dtype, copy=True) for p, g in pairs))
+
+
+class ArrayRun(TorchRun):
+    engine = "array"
+
+
+class NumpyRun(TorchRun):
+    def __init__(self, name, params, **options):
+        self.params, self.arrays = params, [to_numpy(parameter) for parameter in params]
+        self.opt = getattr(adamite, name)(self.arrays, **options)
+
+    def step(self, *grads):
+        self.opt.step([to_numpy(gradient) for gradient in grads])
+
+    def state(self, index=0):
+        def tensor(array):
+            value = torch.from_numpy(array)
+            return value.view(torch.bfloat16) if array.dtype == np.uint16 else value
+
+        saved = self.opt.state_dict(copy=False).items()
+        prefix = f"{index}/"
+        entry = {k.removeprefix(prefix): tensor(v) for k, v in saved if k.startswith(prefix)}
+        del entry["shape"]
+        return entry
+
+    def gain(self, index=0):
+        return torch.from_numpy(self.opt.local_gain(self.arrays[index]))
+
+
+RUNS = {"torch": TorchRun, "numpy": NumpyRun, "array": ArrayRun}
+
+
+def same_bits(a, b):
+    def bits(x):
+        return x.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+
+    return a.dtype == b.dtype and a.shape == b.shape and torch.equal(bits(a), bits(b))
+
+
+def snapshot(run):
+    """Copies of all weights and state."""
+    states = [run.state(index) for index in range(len(run.params))]
+    tensors = [v for s in states for _, v in sorted(s.items()) if isinstance(v, torch.Tensor)]
+    return [tensor.detach().clone() for tensor in (*run.params, *tensors)]
+
+
+def assert_same(first, second):
+    assert len(first) == len(second)
+    assert all(map(same_bits, first, second))
+
+
+def relative_error(ours, exact):
+    return float((ours.double() - exact).norm() / exact.norm())

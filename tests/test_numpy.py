@@ -1,0 +1,73 @@
+"""The NumPy front end's own conventions."""
+
+from collections import defaultdict, namedtuple
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import adamite
+
+Layer = namedtuple("Layer", "weights bias")
+
+
+def test_a_nest_matches_by_key_and_takes_plain_python_gradients():
+    params = {"a": Layer(np.zeros((1, 2)), np.zeros(())), "b": [np.zeros(2), {"c": np.zeros(1)}]}
+    opt = adamite.SGD(params, lr=1.0)
+    opt.step({"b": (np.array([3, 4]), {"c": np.array([5], ">f8")}), "a": [[[1, 2]], 6.0]})
+    opt.step({"a": None, "b": [None, {"c": [1.0]}]})
+    expected = {"a": ([[-1, -2]], -6), "b": [[-3, -4], {"c": [-6]}]}
+    np.testing.assert_equal(params, expected)
+
+
+def test_a_defaultdict_does_not_hide_a_wrong_key():
+    opt = adamite.SGD({"a": np.zeros(())})
+    with pytest.raises(ValueError, match="keys"):
+        opt.step(defaultdict(float, b=1.0))
+
+
+def test_groups_have_their_own_options():
+    a, b, c = np.ones((3, 1))
+    inner = adamite.Group(c, maximize=True)
+    opt = adamite.SGD([adamite.Group({"b": b, "c": inner}, lr=0.5), a], lr=0.25)
+    opt.step([{"b": [1.0], "c": [2.0]}, [1.0]])
+    assert (a, b, c) == (0.75, 0.5, 2.0)
+
+
+def test_tied_weights_step_on_the_sum():
+    shared = np.zeros(1)
+    with pytest.warns(UserWarning, match="duplicate"):
+        opt = adamite.SGD({"in": shared, "out": shared}, lr=1.0)
+    opt.step({"in": [1.0], "out": [2.0]})
+    assert shared == -3
+
+
+def test_a_schedule_counts_from_zero_and_resumes():
+    weights = np.zeros(1)
+
+    def make():
+        return adamite.SGD(weights, lr=lambda step: 10.0**step, skip_nonfinite=True)
+
+    first, second = make(), make()
+    for gradient in (1.0, np.nan, 1.0):
+        first.step([gradient])
+    second.load_state_dict(first.state_dict())
+    second.step([1.0])
+    assert (weights, second.steps) == (-111, 3)
+
+
+def test_a_memory_mapped_file_is_updated(tmp_path):
+    path = tmp_path / "weights.npy"
+    np.save(path, np.ones((30, 40), np.float32))
+    weights = np.load(path, mmap_mode="r+")
+    adamite.Adam(weights, lr=0.5).step(np.ones((30, 40)))
+    weights.flush()
+    assert_allclose(np.load(path), 0.5, rtol=1e-6)
+    with pytest.raises(ValueError, match="read-only"):
+        adamite.Adam(np.load(path, mmap_mode="r"))
+
+
+def test_a_real_gradient_for_complex_weights():
+    weights = np.array([1 + 1j])
+    adamite.SGD(weights, lr=1.0).step(np.ones(1))
+    assert weights == 1j
