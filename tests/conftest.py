@@ -1,15 +1,26 @@
+import os
+
 import pytest
 import torch
-from hypothesis import settings
-from table import RUNS
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+from table import ON_DEVICE, RUNS
 
 
-@pytest.fixture(params=RUNS)
+@pytest.fixture(params=["torch", "numpy", "array", pytest.param("triton", marks=ON_DEVICE)])
 def make(request):
     """Each front end on each engine."""
+    return RUNS[request.param]
+
+
+_ON_A_GPU = [pytest.param("triton", marks=pytest.mark.gpu)] * torch.cuda.is_available()
+
+
+@pytest.fixture(params=["torch", "numpy", *_ON_A_GPU])
+def fast(request):
+    """Each compiled engine, for runs that are too long for an interpreter."""
     return RUNS[request.param]
 
 

@@ -4,10 +4,8 @@ from contextlib import contextmanager
 from copy import deepcopy
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
-import scipy.sparse
 import torch
 
 import adamite
@@ -59,10 +57,14 @@ def to_numpy(tensor):
     if tensor is None:
         return None
     if tensor.is_sparse:
+        import scipy.sparse  # late, as the GPU tests need only torch and pytest
+
         return scipy.sparse.coo_array(
             (to_numpy(tensor._values()), tuple(tensor._indices().numpy())), tuple(tensor.shape)
         )
     if tensor.dtype == torch.bfloat16:
+        import ml_dtypes
+
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.detach().resolve_conj().resolve_neg().numpy()
 
@@ -144,7 +146,68 @@ class NumpyRun(TorchRun):
         return torch.from_numpy(self.opt.local_gain(self.arrays[index]))
 
 
-RUNS = {"torch": TorchRun, "numpy": NumpyRun, "array": ArrayRun}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_DEVICE = pytest.mark.gpu if DEVICE == "cuda" else pytest.mark.triton
+
+
+@contextmanager
+def triton_engine():
+    """Without a GPU, treat CPU tensors as a device's, for Triton's interpreter."""
+    if DEVICE == "cuda":
+        yield
+        return
+    with (
+        mock.patch.object(TorchHost, "engine", return_value="triton"),
+        mock.patch.object(TorchHost, "must_stay_tensor", return_value=True),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+class TritonRun(TorchRun):
+    """Steps mirrors of the CPU tensors, with the same strides and the same sharing."""
+
+    _on_engine = staticmethod(triton_engine)
+
+    def __init__(self, name, params, **options):
+        self._params, self._storages = params, {}
+        self.mirrors = [self._mirror(parameter, self._storages) for parameter in params]
+        self.opt = getattr(self.module, name)(self.mirrors, **options)
+
+    @staticmethod
+    def _mirror(x, storages):
+        if x is None or x.is_sparse or x.is_conj() or x.is_neg():
+            return x if x is None else x.to(DEVICE)
+        here = x.untyped_storage()
+        there = torch.UntypedStorage(here.nbytes(), device=DEVICE).copy_(here)
+        _, there = storages.setdefault(here.data_ptr(), (here, there))
+        return x.new_empty(0, device=DEVICE).set_(there, x.storage_offset(), x.shape, x.stride())
+
+    @property
+    def params(self):
+        self._download()
+        return self._params
+
+    def _download(self):
+        for here, there in self._storages.values():
+            here.copy_(there)
+
+    def step(self, *grads):
+        for here, there in self._storages.values():
+            there.copy_(here)
+        for mirror, gradient in zip(self.mirrors, grads, strict=True):
+            mirror.grad_dtype = None
+            mirror.grad = self._mirror(gradient, {})
+        with self._on_engine():
+            self.opt.step()
+        self._download()
+
+    def state(self, index=0):
+        entry = self.opt.state.get(self.mirrors[index], {})
+        return {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in entry.items()}
+
+
+RUNS = {"torch": TorchRun, "numpy": NumpyRun, "array": ArrayRun, "triton": TritonRun}
 
 
 def same_bits(a, b):
@@ -168,3 +231,20 @@ def assert_same(first, second):
 
 def relative_error(ours, exact):
     return float((ours.double() - exact).norm() / exact.norm())
+
+
+def sparse(shape, entries, leading=None, dtype=torch.float64):
+    """Uncoalesced, and with repeats."""
+    leading = len(shape) if leading is None else leading
+    indices = torch.stack([torch.randint(length, (entries,)) for length in shape[:leading]])
+    indices = torch.cat([indices, indices[:, ::3]], 1)
+    values = torch.randn(indices.shape[1], *shape[leading:], dtype=dtype)
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+
+
+def present(gradient):
+    ones = torch.ones(gradient._values().shape)
+    marks = torch.sparse_coo_tensor(
+        gradient._indices(), ones, gradient.shape, check_invariants=True
+    )
+    return marks.to_dense() > 0

@@ -55,9 +55,9 @@ def test_the_norm_neither_overflows_nor_underflows(make, dtype, size):
     assert run.params[0].double().norm() == pytest.approx(min(1, 20 * size), rel=0.01)
 
 
-def test_the_norm_of_a_large_tensor_is_accurate(fused):
+def test_the_norm_of_a_large_tensor_is_accurate(fast):
     gradient = torch.full((20_000_000,), 0.1)
-    run = fused("SGD", [torch.zeros_like(gradient)], skip_nonfinite=True)
+    run = fast("SGD", [torch.zeros_like(gradient)], skip_nonfinite=True)
     run.step(gradient)
     assert run.opt.grad_norm == pytest.approx(gradient[0].item() * 20_000_000**0.5, rel=1e-11)
 

@@ -5,8 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from table import (
     ONE_OF_EACH,
     ArrayRun,
@@ -20,12 +18,8 @@ from table import (
 )
 from torch.testing import assert_close
 
-from adamite.formats.base import decode_slots
-from adamite.formats.blocks import Blocks
-from adamite.formats.floats import Floats
 from adamite.formats.half import HALF
 from adamite.numpy.host import HOST as xp
-from adamite.ops import Slot
 from adamite.program import noise_at
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -82,11 +76,11 @@ def test_gradients_of_any_dtype(make, weight):
     ],
     ids=str,
 )
-def test_every_rule_tracks_full_precision(fused, name, options, dtype, bits, tolerance):
+def test_every_rule_tracks_full_precision(fast, name, options, dtype, bits, tolerance):
     scale = torch.rand(5001) + 0.2
     stream = [scale * (g + 0.3) for g in noise(5001, 150)]
-    exact = fused(name, [torch.zeros(5001).double()], **options).run(stream)
-    ours = fused(name, [torch.zeros(5001, dtype=dtype)], state_bits=bits, **options).run(stream)
+    exact = fast(name, [torch.zeros(5001).double()], **options).run(stream)
+    ours = fast(name, [torch.zeros(5001, dtype=dtype)], state_bits=bits, **options).run(stream)
     assert relative_error(ours, exact) < tolerance
 
 
@@ -121,8 +115,8 @@ def test_rounding_ignores_torchs_generator():
 
 @HALVES
 @pytest.mark.parametrize("kept", [0, 8, 16])
-def test_tiny_updates_add_up(fused, dtype, kept):
-    run = fused("SGD", [torch.ones(2000, dtype=dtype)], lr=2.0**-17, residual_bits=kept)
+def test_tiny_updates_add_up(fast, dtype, kept):
+    run = fast("SGD", [torch.ones(2000, dtype=dtype)], lr=2.0**-17, residual_bits=kept)
     weights = run.run([torch.ones(2000)] * 2048).double()
     assert weights.mean() == pytest.approx(1 - 2.0**-6, abs=1e-4)
     assert kept == 0 or (weights == 1 - 2.0**-6).all()
@@ -171,28 +165,28 @@ def _eight_bits_beside_float64(make, stream, name="Adam", **options):
     return ours.params[0], Oracle(name, [torch.zeros(size).double()], **options).run(stream)
 
 
-def test_eight_bits_track_tiny_gradients(fused):
+def test_eight_bits_track_tiny_gradients(fast):
     stream = [1e-7 * (g + 0.5) for g in noise(4096, 500)]
-    assert relative_error(*_eight_bits_beside_float64(fused, stream)) < 0.02
+    assert relative_error(*_eight_bits_beside_float64(fast, stream)) < 0.02
 
 
-def test_eight_bits_with_zero_tiny_and_large_gradients_in_one_block(fused):
+def test_eight_bits_with_zero_tiny_and_large_gradients_in_one_block(fast):
     scale = torch.tensor([0, 1e-7, 1, 1e3]).repeat(1024)
-    ours, exact = _eight_bits_beside_float64(fused, [scale * (g + 0.5) for g in noise(4096, 500)])
+    ours, exact = _eight_bits_beside_float64(fast, [scale * (g + 0.5) for g in noise(4096, 500)])
     assert not ours[::4].any()
     for kind in (1, 2, 3):
         assert relative_error(ours[kind::4], exact[kind::4]) < 0.12
-        assert ours[kind::4].mean() == pytest.approx(exact[kind::4].mean(), rel=0.02)
+        assert ours[kind::4].mean() == pytest.approx(exact[kind::4].mean().item(), rel=0.02)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30, -1e12])
 @pytest.mark.parametrize(
     ("name", "options"), [("Adam", {}), ("Adamax", {}), ("Adagrad", {}), ("SGD", {"momentum": 0.9})]
 )
-def test_one_bad_gradient_spares_its_block(fused, name, options, bad):
+def test_one_bad_gradient_spares_its_block(fast, name, options, bad):
     stream = [g + 0.5 for g in noise(4096, 200)]
     stream[20][5] = bad
-    ours, exact = _eight_bits_beside_float64(fused, stream, name, **options)
+    ours, exact = _eight_bits_beside_float64(fast, stream, name, **options)
     assert relative_error(ours[6:256], exact[6:256]) < 0.02
 
 
@@ -228,31 +222,3 @@ def test_every_half_decodes_and_encodes_exactly(dtype):
     np.testing.assert_array_equal(half.decode(xp, stored), expected)
     again, _ = half.encode(xp, expected, noise_at(xp, stored, np.array([3.0])))
     assert (again.astype(np.int16) == stored)[~np.isnan(expected)].all()
-
-
-SQUARE = Slot("v", squared=True)
-SLOTS = (SQUARE, Slot("m", signed=True, bounded_by=SQUARE), Slot("b", signed=True))
-
-
-@given(
-    format=st.sampled_from([Blocks(), Floats("bfloat16")]),
-    octaves=st.sampled_from([0.01, 1, 10, 40, 100]),
-    seed=st.integers(0, 1000),
-)
-def test_rounding_is_unbiased(format, octaves, seed):
-    rng, steps = np.random.default_rng(seed), 2000
-    v = 2 ** (octaves * rng.uniform(-1, 1, 256)) * (rng.random(256) > 0.1)
-    exact = {"v": v, "m": np.sqrt(v) * rng.uniform(-1, 1, 256), "b": rng.normal(size=256)}
-    values = {name: np.tile(x.astype(np.float32), (steps, 1)) for name, x in exact.items()}
-    clock = noise_at(xp, xp.positions(0, 256, None), np.arange(steps)[:, None])
-    with np.errstate(all="ignore"):
-        stored = format.encode_slots(xp, SLOTS, values, clock)
-        for operand in (part for slot in SLOTS for part in format.operands(slot)):
-            kept = xp.unload(stored[operand.name], operand, stored[operand.name].size)
-            stored[operand.name] = xp.load(kept, operand)
-        decoded = decode_slots(xp, dict.fromkeys(SLOTS, format), stored, "float64")
-    for name, samples in decoded.items():
-        # Rounding to nearest would be off by up to half the spacing, in every sample alike.
-        spacing, bias = np.ptp(samples, axis=0), abs(samples.mean(0) - values[name][0])
-        size = np.sqrt(v) if name == "m" else abs(exact[name])
-        assert (bias <= 0.01 * spacing + 2e-5 * size + 2e-5 * (name == "b")).all()

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from table import RUNS, TorchRun, assert_same, noise, same_bits, snapshot
+from table import TorchRun, assert_same, noise, same_bits, snapshot
 from torch.testing import assert_close
 
 import adamite
@@ -45,34 +43,6 @@ def test_gradients_with_stride_zero_or_lazy_bits(make):
         runs[0].run([usual, odd])
         runs[1].run([usual, odd.clone().contiguous()])
         assert_same(*map(snapshot, runs))
-
-
-@given(
-    shape=st.lists(st.integers(1, 23), min_size=1, max_size=4),
-    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
-    bits=st.sampled_from([None, 8]),
-    front_end=st.sampled_from(["torch", "numpy"]),
-    data=st.data(),
-)
-def test_guard_cells_survive(shape, dtype, bits, front_end, data):
-    def view_in_guards():
-        order = data.draw(st.permutations(range(len(shape))))
-        steps = [data.draw(st.integers(1, 2)) for _ in shape]
-        margin = data.draw(st.integers(0, 1))
-        room = torch.full([shape[d] * steps[d] + 2 * margin for d in order], 7.0, dtype=dtype)
-        flat = torch.cat([room.new_full((300,), 7), room.flatten(), room.new_full((300,), 7)])
-        room = flat[300:-300].view(room.shape).permute(*np.argsort(order))
-        cut = tuple(slice(margin, margin + n * k, k) for n, k in zip(shape, steps, strict=True))
-        return flat, room[cut]
-
-    (memory, weights), (_, gradient) = view_in_guards(), view_in_guards()
-    signs = torch.randn(shape).sign()
-    weights.zero_()
-    gradient.copy_(signs)
-    RUNS[front_end]("Adam", [weights], lr=0.125, state_bits=bits).step(gradient)
-    assert_close(weights, (-0.125 * signs).to(dtype))
-    weights.fill_(7)
-    assert (memory == 7).all()
 
 
 def test_numpy_reversed_fortran_and_unaligned_arrays():

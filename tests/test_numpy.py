@@ -1,9 +1,11 @@
 """The NumPy front end's own conventions."""
 
+import tracemalloc
 from collections import defaultdict, namedtuple
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import adamite
@@ -71,3 +73,30 @@ def test_a_real_gradient_for_complex_weights():
     weights = np.array([1 + 1j])
     adamite.SGD(weights, lr=1.0).step(np.ones(1))
     assert weights == 1j
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.coo_matrix])
+def test_every_scipy_format(format, kind):
+    dense, weights = np.triu(np.arange(12).reshape(3, 4)), np.zeros((3, 4), np.float32)
+    adamite.SGD(weights, lr=1.0).step(kind(dense).asformat(format))
+    assert np.array_equal(weights, -dense)
+
+
+def test_a_malformed_compressed_array_is_refused():
+    gradient = scipy.sparse.csr_array(np.eye(3))
+    gradient.indptr[1] = 99
+    with pytest.raises(IndexError, match="malformed"):
+        adamite.SGD(np.zeros((3, 3))).step(gradient)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_no_dense_gradient_is_built(lazy):
+    weights = np.zeros((2000, 2000), np.float32)
+    gradient, opt = scipy.sparse.eye_array(2000, format="coo"), adamite.Adam(weights, lazy=lazy)
+    opt.step(gradient)
+    tracemalloc.start()
+    opt.step(gradient)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < weights.nbytes / 50

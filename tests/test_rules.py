@@ -3,9 +3,7 @@
 import inspect
 import math
 
-import jax
 import numpy as np
-import optax
 import pytest
 import torch
 from table import CONFIGS, Oracle, each, gradients, noise, relative_error
@@ -27,21 +25,21 @@ def _float64_scalars():
 
 @each(CONFIGS)
 @pytest.mark.usefixtures("_float64_scalars")
-def test_five_thousand_steps_follow_torch(fused, name, options):
+def test_five_thousand_steps_follow_torch(fast, name, options):
     if name in ("Adamax", "RMSprop"):
         # Coupled decay makes these chaotic where gradients are tiny: any last bit grows.
         options = options | {"weight_decay": 0}
     start = torch.randn(301, dtype=torch.float32)
     stream = list(gradients(301, 5000))
     exact = Oracle(name, [start.double()], **options).run(stream)
-    ours = fused(name, [start.double()], **options).run(stream)
+    ours = fast(name, [start.double()], **options).run(stream)
     assert_close(ours, exact, rtol=1e-12, atol=1e-12)
 
     def error(run):
         weights = run(name, [start.clone()], **options).run(stream)
         return ((weights - exact) / (1 + exact.abs())).norm()
 
-    assert error(fused) <= 2 * error(Oracle)
+    assert error(fast) <= 2 * error(Oracle)
 
 
 @each(CONFIGS)
@@ -65,6 +63,9 @@ def test_weights_and_state_match_torch(make, name, options, dtype):
 
 
 def test_adopt_follows_optax(fused):
+    import jax
+    import optax
+
     start, stream = torch.randn(200).double(), list(gradients(200, 3000, dtype=torch.float64))
     with jax.enable_x64():
         tx = optax.contrib.adopt(1e-3)
@@ -138,8 +139,8 @@ def test_nan_reaches_only_its_own_element(make, name, options):
     assert torch.equal(spoiled, clean)
 
 
-def test_momentum_reaches_zero_and_the_process_keeps_subnormals(fused):
-    run = fused("Adam", [torch.zeros(40)])
+def test_momentum_reaches_zero_and_the_process_keeps_subnormals(fast):
+    run = fast("Adam", [torch.zeros(40)])
     run.run([torch.ones(40)] + [torch.zeros(40)] * 1200)
     assert not run.state()["exp_avg"].any()
     assert np.float32(1e-38) / np.float32(8) > 0
@@ -148,7 +149,7 @@ def test_momentum_reaches_zero_and_the_process_keeps_subnormals(fused):
 def test_the_count_goes_past_two_to_the_24(make):
     run = make("Adam", [torch.zeros(1)])
     run.step(torch.ones(1))
-    run.state()["step"].fill_(2**24)
+    next(iter(run.opt.state.values()))["step"][...] = 2**24
     run.step(torch.ones(1))
     assert run.state()["step"].item() == 2**24 + 1
 

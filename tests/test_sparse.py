@@ -1,35 +1,23 @@
 """Sparse gradients: exact by default, lazy on request."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
-import scipy.sparse
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from table import ALL_CONFIGS, ONE_OF_EACH, Oracle, TorchRun, assert_same, each, snapshot
+from table import (
+    ALL_CONFIGS,
+    ONE_OF_EACH,
+    Oracle,
+    assert_same,
+    each,
+    present,
+    snapshot,
+    sparse,
+    to_numpy,
+)
 from torch.testing import assert_close
 
 import adamite
 import adamite.torch
-
-
-def sparse(shape, entries, leading=None, dtype=torch.float64):
-    """Uncoalesced, and with repeats."""
-    leading = len(shape) if leading is None else leading
-    indices = torch.stack([torch.randint(length, (entries,)) for length in shape[:leading]])
-    indices = torch.cat([indices, indices[:, ::3]], 1)
-    values = torch.randn(indices.shape[1], *shape[leading:], dtype=dtype)
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
-
-
-def present(gradient):
-    ones = torch.ones(gradient._values().shape)
-    marks = torch.sparse_coo_tensor(
-        gradient._indices(), ones, gradient.shape, check_invariants=True
-    )
-    return marks.to_dense() > 0
 
 
 @each(ALL_CONFIGS)
@@ -59,25 +47,6 @@ def test_lazy_steps_present_entries_and_no_others(make, name, options):
     for old, new, full in zip(before, snapshot(lazy), snapshot(dense), strict=True):
         expected = torch.where(present(gradient), full, old) if old.dim() else full
         assert_close(new, expected, rtol=1e-12, atol=1e-12)
-
-
-@given(
-    shape=st.lists(st.integers(1, 40), min_size=1, max_size=3),
-    lazy=st.booleans(),
-    options=st.sampled_from([{}, {"ema_decay": 0.5}, {"state_bits": 8}]),
-    dtype=st.sampled_from([torch.float32, torch.complex64]),
-    data=st.data(),
-)
-def test_any_layout_and_number_of_dense_dimensions(shape, lazy, options, dtype, data):
-    order = data.draw(st.permutations(range(len(shape))))
-    weights = torch.empty_permuted(shape, order, dtype=dtype).normal_()
-    if data.draw(st.booleans()):
-        weights = torch.cat([weights, weights], -1)[..., ::2]
-    leading, entries = data.draw(st.integers(1, len(shape))), data.draw(st.integers(0, 50))
-    start, gradient = weights.clone(), sparse(shape, entries, leading, dtype)
-    TorchRun("AdamW", [weights], lr=0.1, lazy=lazy, **options).step(gradient)
-    expected = Oracle("AdamW", [start.clone()], lr=0.1).run([gradient.to_dense()])
-    assert_close(weights, torch.where(present(gradient), expected, start) if lazy else expected)
 
 
 def test_sparse_adam_matches_torchs_and_shares_checkpoints(make):
@@ -138,7 +107,7 @@ def test_an_index_out_of_range_is_refused(fused, index, steps_before):
         run.step(torch.ones(3), sparse((4, 4), 2))
     before, bad = snapshot(run), sparse((4, 4), 3)
     if hasattr(run, "arrays"):
-        bad = scipy.sparse.coo_array(np.eye(4))
+        bad = to_numpy(torch.eye(4).to_sparse())
         bad.coords = bad.coords[0], np.array([0, 1, 2, index])
         step = lambda: run.opt.step([np.ones(3), bad])  # noqa: E731
     else:
@@ -147,30 +116,3 @@ def test_an_index_out_of_range_is_refused(fused, index, steps_before):
     with pytest.raises(IndexError, match=f"index {index} in dimension 1"):
         step()
     assert_same(snapshot(run), before)
-
-
-@pytest.mark.parametrize("format", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
-@pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.coo_matrix])
-def test_every_scipy_format(format, kind):
-    dense, weights = np.triu(np.arange(12).reshape(3, 4)), np.zeros((3, 4), np.float32)
-    adamite.SGD(weights, lr=1.0).step(kind(dense).asformat(format))
-    assert np.array_equal(weights, -dense)
-
-
-def test_a_malformed_compressed_array_is_refused():
-    gradient = scipy.sparse.csr_array(np.eye(3))
-    gradient.indptr[1] = 99
-    with pytest.raises(IndexError, match="malformed"):
-        adamite.SGD(np.zeros((3, 3))).step(gradient)
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-def test_no_dense_gradient_is_built(lazy):
-    weights = np.zeros((2000, 2000), np.float32)
-    gradient, opt = scipy.sparse.eye_array(2000, format="coo"), adamite.Adam(weights, lazy=lazy)
-    opt.step(gradient)
-    tracemalloc.start()
-    opt.step(gradient)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < weights.nbytes / 50

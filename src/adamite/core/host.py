@@ -1,15 +1,12 @@
 """What the shared code needs from the library that owns the arrays."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from math import hypot
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from adamite.engines.array import ArrayOps
-from adamite.engines.memory import Batch, Dims, Sparse, Task, View
+from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import Array
 
 if TYPE_CHECKING:
@@ -23,14 +20,6 @@ class Reader(NamedTuple):
     dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
     is_neg: object = None
     is_conj: object = None
-
-
-class Tables(NamedTuple):
-    """What a plan keeps current for its engines."""
-
-    gradients: NDArray[np.int64]  # the address of each, or zero
-    numbers: NDArray[np.float64]  # a row of hyperparameters for each group
-    values: Sequence[Mapping[str, Array]]  # the same as given, which may be tensors
 
 
 class Host(ArrayOps):
@@ -69,15 +58,19 @@ class Host(ArrayOps):
         """A real array as complex if the parameter is, and the host has such a dtype."""
 
     @abstractmethod
-    def scalar(self, value: Array, parameter: Array, current: Array = None) -> Array:
-        """A float64 scalar for a parameter's state: `current` if that will do, or a new one."""
+    def scalar(self, value: Array, parameter: Array) -> Array:
+        """A new float64 scalar for a parameter's state."""
+
+    @abstractmethod
+    def is_scalar(self, value: object, parameter: Array) -> bool:
+        """Whether `value` is such as `scalar` makes."""
 
     @abstractmethod
     def copy(self, x: Array) -> Array: ...
 
     @abstractmethod
-    def engine(self, parameter: Array, view: View, settings: "Settings") -> str:
-        """ "cpu", "array" or another name that `batch` knows."""
+    def engine(self, parameter: Array, settings: "Settings") -> str:
+        """The name of the engine for this parameter: "cpu", "triton" or "array"."""
 
     @abstractmethod
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch: ...

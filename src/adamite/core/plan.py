@@ -8,10 +8,10 @@ import numpy as np
 
 from adamite.core import options
 from adamite.core.guard import ALL_BOUND, Guard
-from adamite.core.host import Host, Tables
+from adamite.core.host import Host
 from adamite.core.overlap import check_disjoint, extents, touches
 from adamite.core.state import Keeper
-from adamite.engines.memory import Batch, Task, View
+from adamite.engines.memory import Batch, Tables, Task, View
 from adamite.ops import Array
 from adamite.program import hyperparameters
 from adamite.rules import Rule
@@ -105,13 +105,13 @@ class Plan:
         for index, keeper in keepers.items():
             group, parameter, name = self._members[index]
             settings = self._watches[group].settings
-            engine = host.engine(parameter, keeper.view, settings)
+            engine = host.engine(parameter, settings)
             key = host.key(parameter, name)
             entry = _conform(keeper, state, key)
             order = keeper.order(entry)
             arrays = keeper.arrays(entry, order) if "dim_order" in entry else entry
             views = keeper.views(entry, order)
-            flags = settings.lazy, settings.differentiable
+            flags = settings.lazy, settings.differentiable, settings.capturable
             task = Task(index, group, keeper.program, order, *flags, views, parameter, arrays)
             self._tasks[index] = task
             engines.setdefault((engine, keeper.view.device), []).append(task)
@@ -156,9 +156,8 @@ class Plan:
                 host.gradient(gradient, parameter, name)
             keepers[index] = keeper
             for key in keeper.program.scalars:
-                if isinstance(entry.get(key), host.reader.array_type):
-                    if entry[key] is host.scalar(entry[key], parameter, entry[key]):
-                        views[key] = host.view(entry[key], name)
+                if host.is_scalar(entry.get(key), parameter):
+                    views[key] = host.view(entry[key], name)
             written.append((name, keeper.view))
             written.extend((f"{key!r} of {name}", view) for key, view in views.items())
         check_disjoint(written)
@@ -205,8 +204,7 @@ class Plan:
             gradient = gradients[index] = host.copy(gradient)
             view = host.view(gradient, name)
         self._addresses[index] = view.address or 1
-        batch.bind(task, gradient, view)
-        if guard:
+        if batch.bind(task, gradient, view) and guard:
             guard.expect(index, gradient, view)
         return True
 

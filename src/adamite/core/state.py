@@ -63,6 +63,10 @@ class Keeper:
             )
         return cls(host, name, parameter, view, options, _program(settings, view.dtype, format))
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.program.state or self.program.scalars)
+
     def check(self, entry: Mapping[str, Any], complete: bool = False) -> dict[str, View]:
         """Refuse state that cannot be this parameter's. Returns a view of each of its arrays."""
         check_version(entry.get("format_version", FORMAT_VERSION), f"the state of {self.name}")
@@ -138,7 +142,8 @@ class Keeper:
             if key == "step" and entry and key not in entry:
                 initial = 1.0  # torch's SGD keeps no count, but state shows that it has stepped
             value = entry.get(key, initial)
-            new[key] = host.scalar(value, self.parameter, value if value is own.get(key) else None)
+            reusable = value is own.get(key) and host.is_scalar(value, self.parameter)
+            new[key] = value if reusable else host.scalar(value, self.parameter)
 
         if self._formats(entry) != dict.fromkeys(rule.slots, _plain(program.format)):
             for slot in rule.slots:

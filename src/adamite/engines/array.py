@@ -85,8 +85,9 @@ class ArrayBatch:
         self._xp, self._numbers = xp, numbers
         self._bound: list[tuple[Task, Array]] = []
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> None:
+    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
         self._bound.append((task, gradient))
+        return False
 
     def norm(self) -> Array:
         return self._xp.hypot([self._xp.norm(gradient) for _, gradient in self._bound])
@@ -99,21 +100,31 @@ class ArrayBatch:
         self._bound.clear()
 
     def _step(self, task: Task, gradient: Array, scale: Array) -> None:
+        xp, program = self._xp, task.program
+        arrays = {"weight": task.weight} | {o.name: task.state[o.name] for o in program.state}
+        if not (gradient.is_sparse and task.lazy) or program.blocked or program.averaged:
+            self._update(task, arrays | xp.densified(gradient, task.lazy), task.order, scale)
+            return
+        where, values = xp.entries(gradient)
+        rows = {name: xp.real(array)[where] for name, array in arrays.items()}
+        self._update(task, rows | {"gradient": values}, tuple(range(values.ndim)), scale)
+        for name, array in arrays.items():
+            xp.real(array)[where] = rows[name]
+
+    def _update(self, task: Task, arrays: Mapping[str, Array], order: Dims, scale: Array) -> None:
         xp, state = self._xp, task.state
-        arrays = {**state, "weight": task.weight, **xp.densified(gradient, task.lazy)}
         dtype = xp.dtype(arrays["gradient"])
         program = replace(task.program, gradient=dtype, masked="present" in arrays)
-
         anchor = state.get("step", task.weight)
         numbers = {name: xp.number(x, anchor) for name, x in self._numbers[task.group].items()}
         scalars = {name: xp.copy(state[name]) for name in program.scalars}
         coefficients, scalars = program.advance(xp, numbers, scalars, xp.number(scale, anchor))
         coefficients = {name: xp.number(x, anchor) for name, x in coefficients.items()}
-        new = apply(xp, program, coefficients, arrays, task.order) | scalars
+        new = apply(xp, program, coefficients, arrays, order) | scalars
 
         flat = {*scalars, *(operand.name for operand in program.state if operand.per_block)}
         for name, value in new.items():
-            target = arrays[name] if name in flat else xp.permute(xp.real(arrays[name]), task.order)
+            target = state[name] if name in flat else xp.permute(xp.real(arrays[name]), order)
             value = value.reshape(target.shape)
             if not isinstance(scale, float):
                 value = xp.where(xp.beside(scale == scale, target), value, target)

@@ -1,6 +1,6 @@
 """Descriptions of memory, and of the work that an engine is handed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -92,16 +92,25 @@ class Task:
     order: Dims  # elements are numbered along these dimensions, slowest first
     lazy: bool
     differentiable: bool
+    capturable: bool
     views: Mapping[str, View]  # the weight, state and scalars; arrays are permuted by `order`
     weight: Array
     state: Mapping[str, Array]
 
 
+class Tables(NamedTuple):
+    """What a plan keeps current for its engines."""
+
+    gradients: NDArray[np.int64]  # the address of each, or zero
+    numbers: NDArray[np.float64]  # a row of hyperparameters for each group
+    values: Sequence[Mapping[str, Array]]  # the same as given, which may be tensors
+
+
 class Batch(Protocol):
     """The tasks that one engine runs on one device."""
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> None:
-        """Take a gradient. Later ones with the same layout come only as addresses."""
+    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
+        """Take a gradient. True if later ones with its layout need come only as addresses."""
 
     def norm(self) -> Array:
         """The gradients' 2-norm: a float, or a float64 scalar that stays on the device."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from adamite.core.host import Host, Reader, Tables, check_gradient, check_indices
+from adamite.core.host import Host, Reader, check_gradient, check_indices
 from adamite.core.options import Settings
 from adamite.engines.cpu.batch import CpuBatch
-from adamite.engines.memory import Batch, Dims, Sparse, Task, View, inverse, permute
+from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View, inverse, permute
 from adamite.ops import FLOATS, ITEMSIZE, Array
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
@@ -133,20 +133,22 @@ class NumpyHost(Host):
             return x.view(_COMPLEX[_name(x.dtype)])[..., 0]
         return x
 
-    def scalar(self, value: Array, parameter: Array, current: Array = None) -> Array:
-        if isinstance(current, np.ndarray) and current.dtype == np.float64:
-            if current.ndim == 0 and current.flags.writeable:
-                return current
+    def scalar(self, value: Array, parameter: Array) -> Array:
         return np.array(np.asarray(value).item(), np.float64)
+
+    def is_scalar(self, value: object, parameter: Array) -> bool:
+        if not isinstance(value, np.ndarray):
+            return False
+        return value.dtype == np.float64 and value.ndim == 0 and value.flags.writeable
 
     def copy(self, x: Array) -> Array:
         return np.array(x)
 
-    def engine(self, parameter: Array, view: View, settings: Settings) -> str:
+    def engine(self, parameter: Array, settings: Settings) -> str:
         return "cpu"
 
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
-        return CpuBatch(tasks, tables.gradients, tables.numbers, beside_torch=False)
+        return CpuBatch(tasks, tables, beside_torch=False)
 
 
 _NAMES: dict[Any, str] = {}

@@ -180,7 +180,7 @@ class Adagrad(Optimizer):
         for entry in self.state.values():
             for value in entry.values():
                 if isinstance(value, Tensor) and value.dim():
-                    value.share_memory_()  # type: ignore[no-untyped-call]
+                    value.share_memory_()
 
 
 class RMSprop(Optimizer):

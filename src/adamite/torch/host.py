@@ -2,16 +2,18 @@
 
 import ctypes
 from collections.abc import Hashable, Sequence
+from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.core.host import Host, Reader, Tables, check_gradient, check_indices
+from adamite.core.host import Host, Reader, check_gradient, check_indices
 from adamite.core.options import Settings
 from adamite.engines.array import ArrayBatch
 from adamite.engines.cpu.batch import CpuBatch
-from adamite.engines.memory import Batch, Dims, Sparse, Task, View
+from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
 from adamite.torch.ops import TorchOps, has_float64
 
@@ -35,6 +37,11 @@ def _has_memory(x: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes that its strides point at."""
     plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
@@ -106,7 +113,8 @@ class TorchHost(TorchOps, Host):
         values = self.real(gradient._values().detach().resolve_conj().resolve_neg())
         values = values if values.element_size() >= 4 else values.float()
         # Unlike .numpy(), DLPack leaves the storage resizable.
-        return Sparse(np.from_dlpack(gradient._indices()), np.from_dlpack(values))
+        indices: Array = np.from_dlpack(gradient._indices())
+        return Sparse(indices, np.from_dlpack(values))
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         kind = getattr(torch, dtype)
@@ -117,31 +125,34 @@ class TorchHost(TorchOps, Host):
             return torch.view_as_complex(x)
         return x
 
-    def scalar(self, value: Array, parameter: Array, current: Array = None) -> Array:
-        device = parameter.device if has_float64(parameter) else torch.device("cpu")
-        if isinstance(current, Tensor) and current.dtype == torch.float64:
-            if current.dim() == 0 and current.device == device:
-                return current
+    def scalar(self, value: Array, parameter: Array) -> Array:
         # float32, as torch.optim has it, stops counting at 2^24.
-        if isinstance(value, Tensor):
-            return value.detach().reshape(()).to(device, torch.float64, copy=True)
-        return torch.full((), value, dtype=torch.float64, device=device)
+        result = self.number(value, parameter)
+        return result.detach().clone() if isinstance(value, Tensor) else result
+
+    def is_scalar(self, value: object, parameter: Array) -> bool:
+        if not isinstance(value, Tensor) or value.dtype != torch.float64 or value.dim():
+            return False
+        return value.device == parameter.device if has_float64(parameter) else value.is_cpu
 
     def assign(self, parameter: Array, values: Array) -> None:
         with torch.no_grad():
             parameter.copy_(values)
 
-    def engine(self, parameter: Array, view: View, settings: Settings) -> str:
-        return (
-            "cpu"
-            if parameter.is_cpu and _has_memory(parameter) and not settings.differentiable
-            else "array"
-        )
+    def engine(self, parameter: Array, settings: Settings) -> str:
+        if settings.differentiable or not _has_memory(parameter):
+            return "array"
+        return "cpu" if parameter.is_cpu else "triton" if _has_triton() else "array"
 
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
         if engine == "cpu":
-            return CpuBatch(tasks, tables.gradients, tables.numbers, beside_torch=True)
-        return _AutogradAwareBatch(self, tables.values)
+            return CpuBatch(tasks, tables, beside_torch=True)
+        by_operations = _AutogradAwareBatch(self, tables.values)
+        if engine == "array":
+            return by_operations
+        from adamite.engines.triton.batch import TritonBatch
+
+        return TritonBatch(self, tasks, tables, by_operations)
 
     def will_write(self, parameters: Sequence[Array]) -> None:
         # Without this, a backward pass through an older graph would silently use new weights.

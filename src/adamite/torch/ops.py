@@ -66,21 +66,30 @@ class TorchOps(ArrayOps):
             return value.reshape(()).to(device).to(torch.float64)
         return torch.full((), value, dtype=torch.float64, device=device)
 
+    def capturing(self) -> bool:
+        """Whether the current stream is recording a CUDA graph."""
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    def entries(self, gradient: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """A sparse gradient's distinct indices, and their real values, summed in 32 bits or more."""
+        summed = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).coalesce()
+        return tuple(summed.indices()), self.real(summed.values())
+
     def densified(self, gradient: Tensor, lazy: bool) -> dict[str, Tensor]:
         """The operand "gradient", and for a lazy step on a sparse one also "present"."""
         if not gradient.is_sparse:
             return {"gradient": gradient}
-        where, values = tuple(gradient._indices()), self.real(gradient._values())
-        shape = gradient.shape + (2,) * gradient.is_complex()
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        dense = values.new_zeros(shape, dtype=dtype).index_put_(where, values.to(dtype), True)
+        where, values = self.entries(gradient)
+        dense = values.new_zeros(gradient.shape + (2,) * gradient.is_complex())
+        dense[where] = values
         if not lazy:
             return {"gradient": dense}
-        present = values.new_zeros(shape, dtype=torch.uint8)
-        return {"gradient": dense, "present": present.index_put_(where, present.new_ones(()))}
+        present = torch.zeros_like(dense, dtype=torch.uint8)
+        present[where] = 1
+        return {"gradient": dense, "present": present}
 
     def norm(self, gradient: Tensor) -> Tensor:
-        x = self.real(gradient.coalesce().values() if gradient.is_sparse else gradient)
+        x = self.entries(gradient)[1] if gradient.is_sparse else self.real(gradient)
         if not x.numel():
             return self.number(0.0, x)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -88,9 +97,13 @@ class TorchOps(ArrayOps):
         peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
         return self.number((x / peak).square().sum().sqrt(), x) * self.number(peak, x)
 
+    def must_stay_tensor(self, x: Tensor) -> bool:
+        """Whether reading a scalar would wait for a device, or cut a derivative."""
+        return x.requires_grad or not x.is_cpu
+
     def hypot(self, norms: Sequence[Array]) -> Array:
-        """A float, unless reading one would wait for a device or cut a derivative."""
-        kept = [x for x in norms if isinstance(x, Tensor) and (x.requires_grad or not x.is_cpu)]
+        kept = [x for x in norms if isinstance(x, Tensor) and self.must_stay_tensor(x)]
         if not kept:
             return hypot(*map(float, norms))
-        return reduce(torch.hypot, (self.number(x, kept[0]) for x in norms))
+        parts = (self.number(x, kept[0]) for x in norms if isinstance(x, Tensor) or x != 0)
+        return reduce(torch.hypot, parts)

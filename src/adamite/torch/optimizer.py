@@ -104,12 +104,38 @@ class Optimizer(Shared, torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
     step.__signature__ = signature(_step)  # type: ignore[attr-defined]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _update(self) -> None:
+        if HOST.capturing():
+            self._check_capture()
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
         self._stepper.step(self.param_groups, self.state, gradients_of, scale)
         if self._in_backward:
             self._in_backward.restart()
+
+    def _check_capture(self) -> None:
+        for index, parameter, name in members(self.param_groups):
+            group = self.param_groups[index]
+            # torch gives some optimizers no such option, and lets them be captured.
+            if not group.get("capturable", True):
+                raise RuntimeError(
+                    f"cannot capture step() in a CUDA graph: group {index} is not capturable=True"
+                )
+            if parameter.grad is None:
+                continue
+            if not parameter.is_cuda:
+                raise RuntimeError(
+                    f"a CUDA graph would not replay {name}: it is on {parameter.device}"
+                )
+            # A graph would zero new state on every replay.
+            if not self.state.get(parameter) and self._keeper(index, parameter, name).has_state:
+                raise RuntimeError(
+                    f"{name} has no state yet: take one ordinary step before capturing"
+                )
+
+    def _keeper(self, index: int, parameter: Tensor, name: str) -> Keeper:
+        group = self.param_groups[index]
+        return Keeper.of(HOST, parameter, name, group, options.read(self.rule, group)[0])
 
     def _amp_scale(self) -> Any:
         """What undoes GradScaler's scale, or NaN after an overflow."""
@@ -120,9 +146,9 @@ class Optimizer(Shared, torch.optim.Optimizer):
             return 1.0  # there were no gradients to inspect
         scale = HOST.number(1.0 if grad_scale is None else grad_scale, found_inf).reciprocal()
         scale = torch.where(HOST.number(found_inf, scale) != 0, torch.nan, scale)
-        return scale.item() if scale.is_cpu else scale
+        return scale if HOST.must_stay_tensor(scale) else scale.item()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._in_backward:
             self._in_backward.restart()
@@ -156,7 +182,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
                 group.pop(name, None)
         return result
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load state of ours or of torch.optim, into this optimizer's own storage formats."""
         state_dict = dict(state_dict)
@@ -171,11 +197,9 @@ class Optimizer(Shared, torch.optim.Optimizer):
             after(self)
 
     def _create_state(self) -> None:
-        settings = [options.read(self.rule, group)[0] for group in self.param_groups]
         for index, parameter, name in members(self.param_groups):
             if parameter.is_floating_point() or parameter.is_complex():
-                keeper = Keeper.of(HOST, parameter, name, self.param_groups[index], settings[index])
-                self.state[parameter] = keeper.conform({}, {})
+                self.state[parameter] = self._keeper(index, parameter, name).conform({}, {})
 
 
 _observed_step = torch.optim.Optimizer.profile_hook_step(Optimizer._step)

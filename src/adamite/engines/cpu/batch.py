@@ -13,7 +13,7 @@ from adamite.engines.cpu import tiles, worker
 from adamite.engines.cpu.kernels import kernel
 from adamite.engines.cpu.native import address_of, compiled, row_addresses
 from adamite.engines.cpu.threads import run_on_threads, thread_count
-from adamite.engines.memory import Sparse, Task, View
+from adamite.engines.memory import Sparse, Tables, Task, View
 from adamite.engines.trace import SHRINK, trace_advance, trace_squares, trace_step
 from adamite.ops import BLOCK, Array
 from adamite.program import Program
@@ -32,16 +32,11 @@ _TICKET, _READY, _MEASURING = range(3)
 
 
 class CpuBatch:
-    """`gradients` holds each gradient's address, and `numbers` each group's hyperparameters."""
+    """`beside_torch` says that torch's own threads are the ones to use."""
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        gradients: NDArray[np.int64],
-        numbers: NDArray[np.float64],
-        beside_torch: bool,
-    ) -> None:
-        self._gradients, self._numbers, self._beside_torch = gradients, numbers, beside_torch
+    def __init__(self, tasks: Sequence[Task], tables: Tables, beside_torch: bool) -> None:
+        gradients, numbers, _ = self._tables = tables
+        self._beside_torch = beside_torch
         self._row_of = {task.index: row for row, task in enumerate(tasks)}
         self._programs = [task.program for task in tasks]
         self._layouts: dict[int, tuple[Program, bool, tiles.Layout]] = {}
@@ -79,9 +74,10 @@ class CpuBatch:
         job["pieces"], job["sums"] = address_of(self._pieces), address_of(self._sums)
         self._address = address_of(job)
         self._work_alone = self._work.with_argument(self._address)
-        self._words, self._scale = job.view(np.int64).data, job["scale"].data
+        self._words = job.view(np.int64).data
+        self._scale: Any = job["scale"].data
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> None:
+    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
         assert layout is not None
         index = self._row_of[task.index]
         sparse = isinstance(layout, Sparse)
@@ -100,16 +96,17 @@ class CpuBatch:
         self._programs[index] = program
         if isinstance(layout, View) and all(v.contiguous for v in (layout, *task.views.values())):
             row["walk"] = 0
-            return
+            return True
         if not sparse or self._layouts.get(index, ())[:2] != (program, True):
             self._layouts[index] = program, sparse, tiles.Layout(task, program, layout)
         tiled = self._layouts[index][2]
         row["walk"], row["layout"] = compiled(tiles.walk).address, tiled.address
         if isinstance(layout, Sparse):
-            self._gradients[task.index] = tiled.take_entries(task, layout)
+            self._tables.gradients[task.index] = tiled.take_entries(task, layout)
             # Scattered rows cost about as much as four times as many dense elements.
             spared = task.views["weight"].size - 4 * layout.values.size
             self._sparse[index] = spared if task.lazy and not program.averaged else 0
+        return not sparse
 
     def norm(self) -> float:
         if not self._can_measure:

@@ -22,7 +22,8 @@ JOB = struct(
 """One pass over all tensors. Ticket 0 prepares the rows, and each later one is a share."""
 
 ROW = struct(
-    "gradient operands scalars scalar_count numbers coefficients uniforms advance step squares walk layout",
+    "gradient operands scalars scalar_count numbers coefficients uniforms "
+    "advance step squares walk layout"
 )
 """One tensor. `gradient` is where its address is kept: zero there means that it has none."""
 
