@@ -27,10 +27,10 @@ from adamite.engines.memory import View
 
 _API = (
     "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags "
-    "PyType_IsSubtype PyObject_CallOneArg PyErr_Clear Py_DecRef"
+    "PyType_IsSubtype PyObject_CallOneArg PyObject_GetAttr PyErr_Clear Py_DecRef"
 )
 _GUARD = struct(
-    "absent array_type dlpack is_neg is_conj none false "
+    "absent array_type dlpack is_neg is_conj wrapper_type inner placement none false "
     "seen expected length capacity gradients signatures addresses extents extent_count " + _API
 )
 _GRADIENT = struct("signature length low high")
@@ -62,6 +62,9 @@ class Guard:
         self._set(**{name: c_address(getattr(ctypes.pythonapi, name)) for name in _API.split()})
         self._set(array_type=id(reader.array_type), dlpack=reader.dlpack)
         self._set(is_neg=id(reader.is_neg), is_conj=id(reader.is_conj))
+        self._set(wrapper_type=id(reader.wrapper_type), inner=id(reader.inner))
+        self._set(placement=id(reader.placement))
+        self._placement = reader.placement
         self._set(none=id(None), false=id(False), addresses=address_of(addresses))
         self._set(gradients=address_of(self._gradients), signatures=address_of(self._signatures))
         self._set(extents=address_of(extents), extent_count=extents.shape[1])
@@ -111,7 +114,7 @@ class Guard:
         length = self._check(self._address, id(found), address_of(signature), -1 - len(signature))
         self._gradients[index] = address_of(signature), length, *view.reach
         # The signature names these by their addresses, which must not be reused.
-        self._kept[index] = type(gradient), gradient.dtype
+        self._kept[index] = type(gradient), gradient.dtype, getattr(gradient, self._placement, None)
 
 
 @helper
@@ -131,6 +134,17 @@ def _is_true(guard: Any, method: int, array: int) -> bool:
         call(guard.PyErr_Clear, ())
     call(guard.Py_DecRef, (result,))
     return bool(result != guard.false)
+
+
+@helper
+def _attribute(guard: Any, owner: int, name: int) -> int:
+    """An attribute that its owner keeps alive, or None."""
+    value = call(guard.PyObject_GetAttr, (owner, name))
+    if value == 0:
+        call(guard.PyErr_Clear, ())
+        return int(guard.none)
+    call(guard.Py_DecRef, (value,))
+    return int(value)
 
 
 @helper
@@ -168,6 +182,24 @@ def _describe(guard: Any, array: int, address: int) -> int:
 
 
 @helper
+def _unwrapped(guard: Any, array: int) -> int:
+    wrapped = pointer(array + _TYPE, np.int64)[0] == guard.wrapper_type
+    return _attribute(guard, array, guard.inner) if wrapped else array
+
+
+@helper
+def _describe_gradient(guard: Any, gradient: int, address: int) -> int:
+    """As `_describe`, mixing a wrapper's placement into its type. Zero for a lazy negation."""
+    array = _unwrapped(guard, gradient)
+    length = _describe(guard, array, address)
+    if length and guard.dlpack != 0 and _is_true(guard, guard.is_neg, array):
+        return 0
+    if array != gradient:
+        pointer(address, np.int64)[1] ^= _attribute(guard, gradient, guard.placement)
+    return length
+
+
+@helper
 def _differ(a: int, b: int, length: int) -> bool:
     difference = 0
     for i in range(length):
@@ -202,7 +234,7 @@ def _survey(guard: Any, found: int) -> int:
             for i in range(seen[length]):
                 call(guard.PyList_Append, (found, _item(item, i)))
         else:
-            described = _describe(guard, item, guard.seen + 8 * (length + 1))
+            described = _describe(guard, _unwrapped(guard, item), guard.seen + 8 * (length + 1))
             seen[length] = item if described else 0
             length += described
         length += 1
@@ -215,7 +247,7 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
     described = stack(_LONGEST_BYTES)
     if start < _SURVEY:
         # Describe one array into `gradients`, which has room for -1 - start words.
-        length = _describe(guard, _item(found, np.int64(0)), described)
+        length = _describe_gradient(guard, _item(found, np.int64(0)), described)
         for i in range(min(length, -1 - start)):
             pointer(gradients, np.int64)[i] = pointer(described, np.int64)[i]
         return length if length <= -1 - start else 0
@@ -236,11 +268,9 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
             guard.absent += 1
             continue
         wanted = record(guard.gradients, _GRADIENT, index)
-        if wanted.length == 0 or _describe(guard, gradient, described) != wanted.length:
+        if wanted.length == 0 or _describe_gradient(guard, gradient, described) != wanted.length:
             return index
         if _differ(described + 8, wanted.signature + 8, wanted.length - 1):
-            return index
-        if guard.dlpack != 0 and _is_true(guard, guard.is_neg, gradient):
             return index
         place = pointer(described, np.int64)[0]
         if wanted.high == wanted.low:

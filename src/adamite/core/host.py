@@ -1,7 +1,7 @@
 """What the shared code needs from the library that owns the arrays."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import hypot
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from adamite.core.options import Settings
 
 
+NormJoiner = Callable[[Sequence[tuple[Hashable, Array]]], Array]
+"""Gives the global norm, from the scope and the norm of each batch."""
+
+
 class Reader(NamedTuple):
     """How compiled code reads one of the host's arrays."""
 
@@ -20,12 +24,17 @@ class Reader(NamedTuple):
     dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
     is_neg: object = None
     is_conj: object = None
+    wrapper_type: type | None = None  # its instances keep their array in an attribute
+    inner: str = ""  # that attribute
+    placement: str = ""  # an attribute whose value must stay the same object
 
 
 class Host(ArrayOps):
     """Methods that take a `name` refuse bad input with an error that begins with it."""
 
-    reader: Reader
+    @property
+    @abstractmethod
+    def reader(self) -> Reader: ...
 
     @abstractmethod
     def key(self, parameter: Array, name: str) -> Hashable:
@@ -55,7 +64,7 @@ class Host(ArrayOps):
 
     @abstractmethod
     def as_parameter(self, x: Array, parameter: Array) -> Array:
-        """A real array as complex if the parameter is, and the host has such a dtype."""
+        """A real array, made complex and sharded as far as the parameter is."""
 
     @abstractmethod
     def scalar(self, value: Array, parameter: Array) -> Array:
@@ -87,6 +96,25 @@ class Host(ArrayOps):
 
     def will_write(self, parameters: Sequence[Array]) -> None:
         """Hear that these are about to be changed through their addresses."""
+
+    # The rest matters only to a host whose arrays can be sharded across processes.
+
+    def spread(self, x: Array, parameter: Array) -> Array:
+        """This process's piece of state, as part of a whole that is sharded like the parameter."""
+        return x
+
+    def keeps_blocks_whole(self, parameter: Array) -> bool:
+        return True
+
+    def check_placement(self, x: Array, parameter: Array, name: str) -> None:
+        """Refuse state that is sharded otherwise than its parameter."""
+
+    def scope(self, parameter: Array) -> Hashable:
+        """Equal for parameters whose shards lie on the same processes."""
+        return None
+
+    def norm_joiner(self, parameters: Sequence[Array]) -> NormJoiner:
+        return lambda norms: self.hypot([norm for _, norm in norms])
 
 
 def check_indices(indices: Array, shape: Sequence[int], name: str) -> None:

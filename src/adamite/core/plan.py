@@ -1,6 +1,6 @@
 """The tables for a step, built once with every check, and reused while nothing moves."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from math import inf
 from typing import Any
 
@@ -97,11 +97,14 @@ class Plan:
         self._lists = [watch.params for watch in self._watches]
         self._members = list(members(groups))
         self.parameters = [parameter for _, parameter, _ in self._members]
+        self.measures = self.settings.max_grad_norm is not None or self.settings.skip_nonfinite
+        if self.measures:
+            self._join_norms = host.norm_joiner(self.parameters)
         self._addresses = np.zeros(len(self.parameters), np.int64)
 
         keepers = self._checked_keepers(groups, state, gradients_of(self.parameters))
         self._tasks: dict[int, Task] = {}
-        engines: dict[tuple[str, str], list[Task]] = {}
+        engines: dict[tuple[str, str, Hashable], list[Task]] = {}
         for index, keeper in keepers.items():
             group, parameter, name = self._members[index]
             settings = self._watches[group].settings
@@ -114,19 +117,20 @@ class Plan:
             flags = settings.lazy, settings.differentiable, settings.capturable
             task = Task(index, group, keeper.program, order, *flags, views, parameter, arrays)
             self._tasks[index] = task
-            engines.setdefault((engine, keeper.view.device), []).append(task)
+            engines.setdefault((engine, keeper.view.device, host.scope(parameter)), []).append(task)
 
         tables = Tables(self._addresses, numbers, [watch.values for watch in self._watches])
         self.batches: list[Batch] = []
         self._batch_of: dict[int, tuple[str, Batch]] = {}
-        for (engine, _), tasks in engines.items():
+        for (engine, *_), tasks in engines.items():
             self.batches.append(host.batch(engine, tasks, tables))
             self._batch_of.update((task.index, (engine, self.batches[-1])) for task in tasks)
 
+        self._scopes = [scope for *_, scope in engines]
         self._written = extents([v for task in self._tasks.values() for v in task.views.values()])
         self._guard: Guard | None = None
         # The array engine's tensors may be unreadable from compiled code, so it plans each step.
-        if all(engine != "array" for engine, _ in engines):
+        if all(engine != "array" for engine, *_ in engines):
             ranks = [getattr(parameter, "ndim", 0) for parameter in self.parameters]
             self._guard = Guard(host.reader, ranks, self._written, self._addresses)
             self._guard.remember([state, *self._lists])
@@ -207,6 +211,11 @@ class Plan:
         if batch.bind(task, gradient, view) and guard:
             guard.expect(index, gradient, view)
         return True
+
+    def norm(self) -> Array:
+        """The global norm of the bound gradients."""
+        norms = [batch.norm() for batch in self.batches]
+        return self._join_norms(list(zip(self._scopes, norms, strict=True)))
 
     def stepped(self, gradients: Sequence[Array]) -> list[Array]:
         """The parameters that have a gradient."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from adamite.core.host import Host
 from adamite.core.options import Settings
 from adamite.engines.memory import Dims, View, inverse, permute
 from adamite.formats.base import Format, decode_slots
-from adamite.formats.blocks import Blocks
+from adamite.formats.blocks import Blocks, scale_shape
 from adamite.formats.floats import Floats
 from adamite.ops import BLOCK, FLOATS, HALVES, Array, Operand, Slot
 from adamite.program import Program, noise_at, state_format
@@ -54,8 +55,10 @@ class Keeper:
     def of(
         cls, host: Host, parameter: Array, name: str, options: Mapping[str, Any], settings: Settings
     ) -> "Keeper":
-        view = host.parameter(parameter, name)
-        format = state_format(view.dtype, view.size, settings.state_bits, settings.differentiable)
+        view, size = host.parameter(parameter, name), prod(parameter.shape)
+        format = state_format(view.dtype, size, settings.state_bits, settings.differentiable)
+        if isinstance(format, Blocks) and not host.keeps_blocks_whole(parameter):
+            format = state_format(view.dtype, size, 16)
         if settings.differentiable and (format.stochastic or view.dtype in HALVES):
             raise ValueError(
                 f"{name}: differentiable=True needs weights and state of 32 bits or more, "
@@ -97,6 +100,7 @@ class Keeper:
         if entry.get(key) is None:
             raise ValueError(f"{self.name}: its state has no {key!r}")
         view = self.host.view(entry[key], f"{key!r} of {self.name}")
+        self.host.check_placement(entry[key], self.parameter, f"{key!r} of {self.name}")
         if view.shape != shape:
             raise ValueError(f"{self.name}: its {key!r} has shape {view.shape}, not {shape}")
         if view.dtype not in dtypes:
@@ -128,7 +132,7 @@ class Keeper:
 
     def _shape(self, operand: Operand, order: Dims) -> Dims:
         if operand.per_block:
-            return (-(-self.view.size // BLOCK),)
+            return scale_shape(permute(self.view.shape, order))
         # Codes are saved in block order, as many tools do not keep strides.
         return permute(self.view.shape, order) if _is_codes(operand) else self.view.shape
 
@@ -192,7 +196,8 @@ class Keeper:
     def _zeros(self, operand: Operand, order: Dims) -> Array:
         shape = self._shape(operand, order)
         if operand.per_block or _is_codes(operand):
-            return self.host.zeros(shape, operand.dtype, tuple(range(len(shape))), self.parameter)
+            zeros = self.host.zeros(shape, operand.dtype, tuple(range(len(shape))), self.parameter)
+            return self.host.spread(zeros, self.parameter)
         zeros = self.host.zeros(shape, operand.dtype, order, self.parameter)
         return self.host.as_parameter(zeros, self.parameter)
 
@@ -200,7 +205,7 @@ class Keeper:
         host, target = self.host, self._zeros(operand, order)
         if source is None:
             return target
-        source = host.real(host.beside(source, self.parameter))
+        source = host.beside(host.real(source), self.parameter)
         if operand.name == "residual" and self._dtype(source) != operand.dtype:
             source = host.cast(source, "int16")
             source = source << 8 if operand.dtype == "int16" else source >> 8
@@ -209,7 +214,7 @@ class Keeper:
 
     def _flat(self, x: Array, operand: Operand, order: Dims) -> Array:
         if operand.per_block or _is_codes(operand):
-            return x.reshape(-1)
+            return self.host.real(x).reshape(-1)
         return self.host.flat(x, order)
 
     def _convert_slots(
@@ -282,7 +287,10 @@ class Keeper:
         codes = filter(_is_codes, self.program.state)
         return {
             **entry,
-            **{o.name: self.host.permute(entry[o.name], inverse(order)) for o in codes},
+            **{
+                o.name: self.host.permute(self.host.real(entry[o.name]), inverse(order))
+                for o in codes
+            },
         }
 
 

@@ -52,7 +52,7 @@ class Stepper:
                     gradients = gradients_of(plan.parameters)
                     if (held := plan.bind(state, gradients)) is None:
                         raise RuntimeError("the parameters or their state changed during a step")
-                if plan.settings.max_grad_norm is not None or plan.settings.skip_nonfinite:
+                if plan.measures:
                     scale = self._clipped(plan, scale)
                 self._update(plan, gradients, scale)
             finally:
@@ -61,7 +61,7 @@ class Stepper:
 
     def _clipped(self, plan: Plan, scale: Array) -> Array:
         host, limit = self.host, plan.settings.max_grad_norm or inf
-        norm = self.norm = host.hypot([batch.norm() for batch in plan.batches]) * scale
+        norm = self.norm = plan.norm() * scale
         if isinstance(norm, float):
             return scale * min(limit / (norm + _CLIP_EPS), 1.0) if norm < inf else nan
         if limit < inf:

@@ -18,7 +18,7 @@ class ArrayOps(Ops):
 
     @abstractmethod
     def real(self, x: Array) -> Array:
-        """A view of a complex array as pairs, or a real array itself."""
+        """This process's elements of `x`, with complex ones viewed as pairs."""
 
     @abstractmethod
     def permute(self, x: Array, order: Dims) -> Array: ...
@@ -64,7 +64,9 @@ def apply(
     """New flat arrays for the operands that change, with elements in `order`."""
     operands = {operand.name: operand for operand in program.operands}
     flat = {
-        name: arrays[name] if operand.per_block else xp.flat(arrays[name], order)
+        name: xp.real(arrays[name]).reshape(-1)
+        if operand.per_block
+        else xp.flat(arrays[name], order)
         for name, operand in operands.items()
     }
     stored = {name: xp.load(flat[name], operand) for name, operand in operands.items()}
@@ -124,7 +126,9 @@ class ArrayBatch:
 
         flat = {*scalars, *(operand.name for operand in program.state if operand.per_block)}
         for name, value in new.items():
-            target = state[name] if name in flat else xp.permute(xp.real(arrays[name]), order)
+            target = (
+                xp.real(state[name]) if name in flat else xp.permute(xp.real(arrays[name]), order)
+            )
             value = value.reshape(target.shape)
             if not isinstance(scale, float):
                 value = xp.where(xp.beside(scale == scale, target), value, target)

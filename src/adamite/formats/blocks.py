@@ -5,11 +5,12 @@ docs/checkpoints.md specifies the codes.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 from adamite.formats.base import Format
 from adamite.formats.half import INFINITY
 from adamite.formats.noise import Noise
-from adamite.ops import Array, Operand, Ops, Slot
+from adamite.ops import BLOCK, Array, Operand, Ops, Slot
 
 _OCTAVE = 23  # float32's bits of mantissa
 _SMALLEST_NORMAL = 1 << _OCTAVE
@@ -79,6 +80,17 @@ class Blocks(Format):
         codes = xp.where(bits == top, _TOP_CODE, _Grid(xp, high, low).codes(bits, noise))
         scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
         return xp.where(bits == 0, 0, codes), *scales
+
+
+def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a block scale: it keeps the leading dimensions that no block straddles.
+
+    So scales can be sharded, and resharded, like their parameter.
+    """
+    for rows in reversed(range(len(shape))):
+        if prod(shape[rows:]) % BLOCK == 0:
+            return (*shape[:rows], prod(shape[rows:]) // BLOCK)
+    return (-(-prod(shape) // BLOCK),)
 
 
 def _yardstick(xp: Ops, slot: Slot, value: Array) -> Array:

@@ -22,7 +22,9 @@ _CACHE_LINE = 64
 
 
 class NumpyHost(Host):
-    reader = Reader(np.ndarray)
+    @property
+    def reader(self) -> Reader:
+        return Reader(np.ndarray)
 
     def sqrt(self, x: Array) -> Array:
         return np.sqrt(x)

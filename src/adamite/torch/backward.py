@@ -5,13 +5,13 @@ from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from adamite.core import options
 from adamite.core.overlap import check_disjoint
 from adamite.core.plan import Group, members
 from adamite.core.stepper import Stepper
+from adamite.torch import sharded
 from adamite.torch.host import HOST, gradients_of
 
 if TYPE_CHECKING:
@@ -105,8 +105,7 @@ def _check_group(group: Group) -> None:
 
 def _check_reduced(parameter: Tensor, name: str) -> None:
     # FSDP2 calls the hooks after it has reduced a gradient. DDP reduces it later, unseen.
-    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if several and not hasattr(parameter, "device_mesh"):
+    if sharded.several_ranks() and not sharded.is_distributed(parameter):
         raise RuntimeError(
             f"step_in_backward would step {name} on one rank's own gradient, before DDP has "
             "averaged it. Use step(), or shard the model with FSDP2"

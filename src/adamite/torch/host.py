@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.core.host import Host, Reader, check_gradient, check_indices
+from adamite.core.host import Host, NormJoiner, Reader, check_gradient, check_indices
 from adamite.core.options import Settings
 from adamite.engines.array import ArrayBatch
 from adamite.engines.cpu.batch import CpuBatch
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
+from adamite.torch import sharded
 from adamite.torch.ops import TorchOps, has_float64
 
 _DLPACK_MAJOR = 1
@@ -33,6 +34,9 @@ def _dlpack_reader() -> int:
     return ctypes.c_int64.from_address(table + 8 * _DESCRIBE_TENSOR).value
 
 
+_DLPACK_READER = _dlpack_reader()
+
+
 def _has_memory(x: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes that its strides point at."""
     plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -49,7 +53,10 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 
 
 class TorchHost(TorchOps, Host):
-    reader = Reader(Tensor, _dlpack_reader(), Tensor.is_neg, Tensor.is_conj)
+    @property
+    def reader(self) -> Reader:
+        wrapper = sharded.dtensor_type(), "_local_tensor", "_spec"
+        return Reader(Tensor, _DLPACK_READER, Tensor.is_neg, Tensor.is_conj, *wrapper)
 
     def key(self, parameter: Array, name: str) -> Hashable:
         return parameter  # type: ignore[no-any-return]
@@ -69,13 +76,18 @@ class TorchHost(TorchOps, Host):
             raise ValueError(
                 f"{name} is on {parameter.device}, but its gradient on {gradient.device}"
             )
+        if sharded.is_distributed(parameter):
+            gradient = sharded.settled(gradient, parameter, name)
+            check_gradient(sharded.local(gradient), sharded.local(parameter), [], name)
         if self.dtype(gradient) not in FLOATS:
             gradient = gradient.float()
         if gradient.layout == torch.strided:
             if gradient._is_zerotensor():
                 return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-            gradient = gradient.resolve_conj().resolve_neg()
+            if gradient.is_conj() or gradient.is_neg():
+                gradient = gradient.resolve_conj().resolve_neg()
             self.view(gradient, f"the gradient of {name}")
+            self.check_placement(gradient, parameter, f"the gradient of {name}")
             return gradient
         if not gradient.is_sparse:
             raise TypeError(f"{name}: its gradient is {gradient.layout}, not dense or sparse COO")
@@ -83,6 +95,7 @@ class TorchHost(TorchOps, Host):
         return gradient
 
     def view(self, x: Array, name: str) -> View:
+        x = sharded.local(x)
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}, not a tensor")
         if x.layout != torch.strided or x.is_nested:
@@ -122,8 +135,8 @@ class TorchHost(TorchOps, Host):
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):
-            return torch.view_as_complex(x)
-        return x
+            x = torch.view_as_complex(x)
+        return self.spread(x, parameter)
 
     def scalar(self, value: Array, parameter: Array) -> Array:
         # float32, as torch.optim has it, stops counting at 2^24.
@@ -140,7 +153,9 @@ class TorchHost(TorchOps, Host):
             parameter.copy_(values)
 
     def engine(self, parameter: Array, settings: Settings) -> str:
-        if settings.differentiable or not _has_memory(parameter):
+        if settings.differentiable and sharded.is_distributed(parameter):
+            raise ValueError("differentiable=True does not work on DTensors")
+        if settings.differentiable or not _has_memory(sharded.local(parameter)):
             return "array"
         return "cpu" if parameter.is_cpu else "triton" if _has_triton() else "array"
 
@@ -157,6 +172,28 @@ class TorchHost(TorchOps, Host):
     def will_write(self, parameters: Sequence[Array]) -> None:
         # Without this, a backward pass through an older graph would silently use new weights.
         torch.autograd.graph.increment_version(parameters)
+
+    def spread(self, x: Array, parameter: Array) -> Array:
+        return sharded.spread(x, parameter) if sharded.is_distributed(parameter) else x
+
+    def keeps_blocks_whole(self, parameter: Array) -> bool:
+        return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
+
+    def check_placement(self, x: Array, parameter: Array, name: str) -> None:
+        sharded.check_placement(x, parameter, name)
+        # A subclass with no memory of its own has no address for a kernel to use.
+        if not _has_memory(sharded.local(x)) and _has_memory(sharded.local(parameter)):
+            raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")
+
+    def scope(self, parameter: Array) -> Hashable:
+        return sharded.scope(parameter)
+
+    def norm_joiner(self, parameters: Sequence[Array]) -> NormJoiner:
+        if any(hasattr(parameter, "_fsdp_flattened") for parameter in parameters):
+            sharded.refuse_partial_norm("FullyShardedDataParallel")
+        if any(map(sharded.is_distributed, parameters)):
+            return sharded.GlobalNorm(self, parameters)
+        return super().norm_joiner(parameters)
 
 
 class _AutogradAwareBatch(ArrayBatch):

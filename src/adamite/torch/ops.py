@@ -10,6 +10,7 @@ from torch import Tensor
 from adamite.engines.array import ArrayOps
 from adamite.engines.memory import Dims
 from adamite.ops import Array
+from adamite.torch.sharded import local
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
@@ -39,6 +40,7 @@ class TorchOps(ArrayOps):
         return x.amin(1, keepdim=True)
 
     def real(self, x: Array) -> Array:
+        x = local(x)
         return torch.view_as_real(x) if x.is_complex() else x
 
     def permute(self, x: Array, order: Dims) -> Array:

@@ -1,6 +1,7 @@
 """The base class of the PyTorch optimizers."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from inspect import signature
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from adamite.core.optimizer import Shared
 from adamite.core.plan import members
 from adamite.core.state import Keeper
 from adamite.core.stepper import Stepper
-from adamite.torch import checkpoint
+from adamite.torch import checkpoint, sharded
 from adamite.torch.backward import StepInBackward
 from adamite.torch.host import HOST, gradients_of
 
@@ -32,6 +33,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
     """Flags that this class always has on, whatever a checkpoint says."""
 
     _in_backward: StepInBackward | None = None
+    _partitioned = False
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         defaults = options.defaults_from(arguments)
@@ -43,10 +45,11 @@ class Optimizer(Shared, torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             self._step_supports_amp_scaling = True
         self._stepper = Stepper(HOST, self.rule)
+        self._partitioned = sharded.built_by_zero()
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_stepper", "_step_supports_amp_scaling")
+        own = ("_stepper", "_partitioned", "_step_supports_amp_scaling")
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -58,6 +61,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             settings, _ = options.read(self.rule, self.defaults | param_group)
+            self._check_partition(self.defaults | param_group)
             for first in self.param_groups[:1]:
                 options.check_agreement(options.read(self.rule, first)[0], settings)
         super().add_param_group(param_group)
@@ -67,6 +71,10 @@ class Optimizer(Shared, torch.optim.Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
+
+    def _check_partition(self, group: Mapping[str, Any]) -> None:
+        if self._partitioned and any(group.get(name) for name in options.GLOBAL):
+            sharded.refuse_partial_norm("ZeroRedundancyOptimizer")
 
     def step_in_backward(self, micro_batches: int = 1) -> StepInBackward:
         """From now on, step each parameter during backward, and free its gradient.
@@ -106,6 +114,8 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _update(self) -> None:
+        if self._partitioned:
+            self._check_partition(self.param_groups[0])
         if HOST.capturing():
             self._check_capture()
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
@@ -165,19 +175,26 @@ class Optimizer(Shared, torch.optim.Optimizer):
         With `portable=True` it is decoded to what torch.optim can load: moments of at least
         32 bits, and no residuals or averages.
         """
-        if not portable:
+        # A distributed checkpoint expects state for every trained parameter, or for none.
+        filled = bool(self.state) and sharded.several_ranks()
+        if not portable and not filled:
             return super().state_dict()
         with self._stepper.lock, torch.no_grad():
-            live, plain = self.state, dict(self.state)
-            for keeper, entry in self._keepers(self.param_groups):
-                keeper.check(entry)
-                plain[keeper.parameter] = keeper.portable(entry)
+            live, saved = self.state, copy(self.state)
+            for index, parameter, name in members(self.param_groups):
+                entry = live.get(parameter)
+                if not entry and filled and parameter.requires_grad:
+                    entry = saved[parameter] = self._keeper(index, parameter, name).conform({}, {})
+                if entry and portable:
+                    keeper = self._keeper(index, parameter, name)
+                    keeper.check(entry)
+                    saved[parameter] = keeper.portable(entry)
             try:
-                self.state = plain
+                self.state = saved
                 result = super().state_dict()
             finally:
                 self.state = live
-        for group in result["param_groups"]:
+        for group in result["param_groups"] if portable else ():
             for name in (*options.STORAGE, "ema_decay"):
                 group.pop(name, None)
         return result

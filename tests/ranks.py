@@ -1,0 +1,319 @@
+"""What each rank runs for test_distributed.py: `ranks.py FOLDER RANK WORLD SCENARIO...`."""
+
+import math
+import os
+import signal
+import sys
+from copy import deepcopy
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from table import assert_same, relative_error
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from adamite.engines.cpu.batch import CpuBatch
+from adamite.torch import SGD, AdamW
+
+FOLDER, RANK, WORLD = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+# A large eps keeps the rounding of a reduced gradient from being magnified.
+OPTIONS = {"lr": 0.01, "eps": 1e-3}
+STORAGE = {
+    "32": (torch.float32, {}),
+    "16": (torch.float32, {"state_bits": 16, "ema_decay": 0.9}),
+    "8": (torch.bfloat16, {"state_bits": 8, "ema_decay": 0.9, "max_grad_norm": 1.0}),
+}
+
+
+def network(dtype=torch.float32):
+    """Its shards are uneven, and on all ranks but the first the last layer's are empty."""
+    torch.manual_seed(0)
+    layers = nn.Linear(256, 66), nn.Tanh(), nn.Linear(66, 67), nn.Tanh(), nn.Linear(67, 1)
+    return nn.Sequential(*layers).to(dtype)
+
+
+def sharded(model, **options):
+    options.setdefault("mesh", init_device_mesh("cpu", (WORLD,)))
+    for layer in (model[0], model):
+        fully_shard(layer, **options)
+    return model
+
+
+def backward(model, step, split=True):
+    generator = torch.Generator().manual_seed(step)
+    x, y = torch.randn(12, 256, generator=generator), torch.randn(12, 1, generator=generator)
+    if split:
+        x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
+    (model(x.to(next(model.parameters()).dtype)).float() - y).square().mean().backward()
+
+
+def train(model, opt, steps=range(4), split=True):
+    for step in steps:
+        backward(model, step, split)
+        opt.step()
+        opt.zero_grad()
+    return weights(model)
+
+
+def whole(x):
+    return (x.full_tensor() if isinstance(x, DTensor) else x).detach().clone()
+
+
+def weights(model):
+    return [whole(parameter) for parameter in model.parameters()]
+
+
+def one_process(max_grad_norm=math.inf):
+    """Stock torch's weights after four steps, and its last norm."""
+    model = network()
+    opt = torch.optim.AdamW(model.parameters(), **OPTIONS)
+    for step in range(4):
+        backward(model, step, split=False)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
+        opt.step()
+        opt.zero_grad()
+    return weights(model), norm.item()
+
+
+def check_clipped_training(model, split=True):
+    opt = AdamW(model.parameters(), max_grad_norm=0.5, **OPTIONS)
+    expected, norm = one_process(0.5)
+    assert_close(train(model, opt, split=split), expected)
+    assert opt.grad_norm == pytest.approx(norm, rel=1e-4)
+    assert all(isinstance(batch, CpuBatch) for batch in opt._stepper.plan.batches)
+    return opt
+
+
+def assert_replicated(tensors):
+    everyone = [None] * WORLD
+    dist.all_gather_object(everyone, tensors)
+    for theirs in everyone:
+        assert_same(theirs, tensors)
+
+
+def ddp():
+    check_clipped_training(DistributedDataParallel(network(), gradient_as_bucket_view=True))
+
+
+def ddp_replicas_round_alike():
+    model = DistributedDataParallel(network(torch.bfloat16))
+    torch.manual_seed(RANK)
+    torch.set_num_threads(1 + RANK % 2)
+    assert_replicated(train(model, AdamW(model.parameters(), state_bits=8, residual_bits=0)))
+    torch.set_num_threads(1)
+
+
+def ddp_refuses_stepping_in_backward():
+    with pytest.raises(RuntimeError, match="before DDP"):
+        AdamW(DistributedDataParallel(network()).parameters()).step_in_backward()
+
+
+def zero():
+    def build(**options):
+        model = DistributedDataParallel(network())
+        first, *rest = model.parameters()
+        groups = [{"params": [first]}, {"params": rest}]
+        return model, ZeroRedundancyOptimizer(groups, AdamW, **OPTIONS, **options)
+
+    assert_close(train(*build()), one_process()[0])
+    model, opt = build(state_bits=8)
+    train(model, opt)
+    opt.consolidate_state_dict()
+    saved = [opt.state_dict() if RANK == 0 else None]
+    dist.broadcast_object_list(saved)
+    resumed, second = build(state_bits=8)
+    resumed.load_state_dict(model.state_dict())
+    second.load_state_dict(deepcopy(saved[0]))
+    # Equal batches, as a new DDP sums the ranks' gradients in another order.
+    assert_same(train(resumed, second, split=False), train(model, opt, split=False))
+    with pytest.raises(ValueError, match="one rank's part"):
+        build(max_grad_norm=1.0)
+
+
+def fsdp():
+    opt = check_clipped_training(sharded(network()))
+    for parameter, entry in opt.state.items():
+        assert entry["exp_avg"].to_local().shape == parameter.to_local().shape
+
+
+def fsdp_offloaded():
+    check_clipped_training(sharded(network(), offload_policy=CPUOffloadPolicy(pin_memory=False)))
+
+
+def fsdp_replicated_and_sharded():
+    for shape in ((WORLD, 1), (1, WORLD)):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+        check_clipped_training(sharded(network(), mesh=mesh))
+
+
+def fsdp_mixed_precision():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    models = [sharded(network(), mp_policy=policy) for _ in range(2)]
+    ours = train(models[0], AdamW(models[0].parameters(), **OPTIONS), range(2))
+    assert_close(
+        ours,
+        train(models[1], torch.optim.AdamW(models[1].parameters(), **OPTIONS), range(2)),
+        rtol=0,
+        atol=2e-4,
+    )
+
+
+def fsdp_steps_without_communication():
+    model = sharded(network())
+    opt = AdamW(model.parameters(), state_bits=8)
+    for step in range(2):
+        backward(model, step)
+        with torch.profiler.profile() as profile:
+            opt.step()
+        assert not [event.name for event in profile.events() if "c10d" in event.name]
+    # Rows of 256 hold whole blocks. Rows of 66 do not, so they take 16 bits.
+    assert opt.state[model[0].weight]["exp_avg_codes"].shape == (66, 256)
+    assert opt.state[model[2].weight]["exp_avg"].dtype == torch.bfloat16
+
+
+def fsdp_skips_on_every_rank():
+    model = sharded(network())
+    opt, before = AdamW(model.parameters(), skip_nonfinite=True), weights(model)
+    backward(model, 0)
+    if RANK == WORLD - 1:
+        model[0].weight.grad.to_local()[0, 0] = math.nan
+    opt.step()
+    assert opt.step_skipped
+    assert_same(weights(model), before)
+
+
+def fsdp_steps_in_backward_on_reduced_gradients():
+    model = sharded(network())
+    opt = AdamW(model.parameters(), **OPTIONS)
+    opt.step_in_backward()
+    for step in range(4):
+        backward(model, step)
+        assert all(parameter.grad is None for parameter in model.parameters())
+        opt.step()
+    assert_close(weights(model), one_process()[0])
+
+
+def fsdp_swaps_the_average_in():
+    model, plain = sharded(network()), network()
+    opts = [AdamW(m.parameters(), ema_decay=0.5, **OPTIONS) for m in (model, plain)]
+    trained = train(model, opts[0])
+    train(plain, opts[1], split=False)
+    with opts[0].averaged(), opts[1].averaged():
+        assert_close(weights(model), weights(plain))
+    assert_same(weights(model), trained)
+    gains = opts[0].local_gain(model[0].weight), opts[1].local_gain(plain[0].weight)
+    assert_close(*map(whole, gains), rtol=1e-3, atol=1e-3)
+
+
+def tensor_parallel():
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model = parallelize_module(network(), init_device_mesh("cpu", (WORLD,)), plan)
+    check_clipped_training(model, split=False)
+
+
+def partial_gradients_are_reduced():
+    mesh = init_device_mesh("cpu", (WORLD,))
+    for placement in (Replicate(), Shard(0)):
+        parameter = nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [placement]))
+        opt = SGD([parameter], lr=1.0, skip_nonfinite=True)
+        for _ in range(3):
+            parameter.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+            opt.step()
+        assert whole(parameter).tolist() == [-3 * WORLD] * 4
+        assert opt.grad_norm == pytest.approx(2 * WORLD)
+
+
+def _build(storage, cls=AdamW):
+    dtype, options = STORAGE[storage]
+    model = network(dtype)
+    model.unused = nn.Parameter(torch.ones(5, dtype=dtype))
+    return sharded(model), cls(model.parameters(), **OPTIONS, **options)
+
+
+def _save(model, opt, name):
+    dcp.save(
+        dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True)),
+        checkpoint_id=FOLDER / name,
+    )
+
+
+def _load(model, opt, name):
+    state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+    dcp.load(state, checkpoint_id=FOLDER / name)
+    set_state_dict(model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"])
+
+
+def _whole_state(opt):
+    entries = (opt.state[p] for p in opt.param_groups[0]["params"][1:])
+    return [whole(v) for entry in entries for _, v in sorted(entry.items()) if torch.is_tensor(v)]
+
+
+def save():
+    """Also records the state when saved, and the weights that the run went on to."""
+    for storage in STORAGE:
+        model, opt = _build(storage)
+        train(model, opt)
+        _save(model, opt, storage)
+        record = WORLD, _whole_state(opt), train(model, opt, range(4, 8))
+        if RANK == 0:
+            torch.save(record, FOLDER / f"{storage}.pt")
+    dist.barrier()
+
+
+def resume():
+    for storage in STORAGE:
+        world, state, expected = torch.load(FOLDER / f"{storage}.pt")
+        model, opt = _build(storage)
+        _load(model, opt, storage)
+        assert_same(_whole_state(opt), state)
+        ours = train(model, opt, range(4, 8))
+        if world == WORLD:
+            assert_same(ours, expected)
+        flat = [torch.cat([x.flatten() for x in side]).double() for side in (ours, expected)]
+        assert relative_error(*flat) < {"32": 1e-6, "16": 1e-3, "8": 1e-2}[storage]
+
+
+def a_stock_checkpoint_loads():
+    models = [sharded(network()) for _ in range(2)]
+    theirs = torch.optim.AdamW(models[0].parameters(), **OPTIONS)
+    train(models[0], theirs)
+    _save(models[0], theirs, f"stock{WORLD}")
+    ours = AdamW(models[1].parameters())
+    _load(models[1], ours, f"stock{WORLD}")
+    assert_close(train(models[1], ours), train(models[0], theirs))
+    ours.param_groups[0].update(state_bits=8, max_grad_norm=100.0)
+    assert_close(train(models[1], ours), train(models[0], theirs), rtol=0, atol=3e-3)
+
+
+def die_in_mid_run():
+    model, opt = _build("8")
+    train(model, opt)
+    _save(model, opt, "8")
+    train(model, opt, range(4, 6))
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    train(model, opt, range(6, 8))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    store = dist.FileStore(os.environ["STORE"], WORLD)
+    dist.init_process_group(
+        "gloo", store=store, rank=RANK, world_size=WORLD, timeout=timedelta(seconds=60)
+    )
+    for scenario in sys.argv[4:]:
+        globals()[scenario]()
+        print("passed", scenario, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

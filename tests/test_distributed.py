@@ -1,0 +1,64 @@
+"""Real ranks over gloo on loopback. ranks.py holds what they check."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SCENARIOS = [
+    "ddp",
+    "ddp_replicas_round_alike",
+    "ddp_refuses_stepping_in_backward",
+    "zero",
+    "fsdp",
+    "fsdp_offloaded",
+    "fsdp_replicated_and_sharded",
+    "fsdp_mixed_precision",
+    "fsdp_steps_without_communication",
+    "fsdp_skips_on_every_rank",
+    "fsdp_steps_in_backward_on_reduced_gradients",
+    "fsdp_swaps_the_average_in",
+    "tensor_parallel",
+    "partial_gradients_are_reduced",
+    "a_stock_checkpoint_loads",
+]
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+
+def launch(folder, world, scenarios):
+    """Each rank's exit code and output."""
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    environment = os.environ | {"STORE": str(scratch / "store"), "GLOO_SOCKET_IFNAME": LOOPBACK}
+    script, logs, ranks = Path(__file__).with_name("ranks.py"), [], []
+    try:
+        for rank in range(world):
+            logs.append(scratch / f"{rank}.log")
+            with logs[-1].open("w") as log:
+                command = [sys.executable, script, folder, str(rank), str(world), *scenarios]
+                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        return [(rank.wait(400), log.read_text()) for rank, log in zip(ranks, logs, strict=True)]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def run(folder, world, scenarios):
+    results = launch(folder, world, scenarios)
+    assert [code for code, _ in results] == [0] * world, "\n".join(log for _, log in results)
+    assert all(log.count("passed") == len(scenarios) for _, log in results)
+
+
+def test_two_ranks_then_three_then_two(tmp_path):
+    run(tmp_path, 2, [*SCENARIOS, "save", "resume"])
+    run(tmp_path, 3, ["resume", *SCENARIOS, "save", "resume"])
+    run(tmp_path, 2, ["resume"])
+
+
+def test_a_killed_run_restarts_to_the_same_weights(tmp_path):
+    run(tmp_path, 2, ["save"])
+    shutil.rmtree(tmp_path / "8")
+    survivor, killed = (code for code, _ in launch(tmp_path, 2, ["die_in_mid_run"]))
+    assert (survivor != 0, killed) == (True, -9)
+    run(tmp_path, 2, ["resume"])
