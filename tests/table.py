@@ -1,5 +1,9 @@
 """The one table of optimizers, and helpers that drive every front end and engine alike."""
 
+import os
+import subprocess
+import sys
+import textwrap
 from contextlib import contextmanager
 from copy import deepcopy
 from unittest import mock
@@ -248,3 +252,13 @@ def present(gradient):
         gradient._indices(), ones, gradient.shape, check_invariants=True
     )
     return marks.to_dense() > 0
+
+
+def python(code, **environment):
+    """What a program prints, in a process of its own."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

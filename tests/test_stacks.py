@@ -111,7 +111,9 @@ def with_lightning(folder, cls, options, resume=False):
     return finished(module, trainer.optimizers[0])
 
 
-STACKS = pytest.mark.parametrize("train", [with_trainer, with_lora, with_accelerate, with_lightning])
+STACKS = pytest.mark.parametrize(
+    "train", [with_trainer, with_lora, with_accelerate, with_lightning]
+)
 
 
 @STACKS

@@ -2,9 +2,7 @@
 
 import os
 import signal
-import subprocess
 import sys
-import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -12,19 +10,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from table import TorchRun, assert_same, noise, snapshot
+from table import TorchRun, assert_same, noise, python, snapshot
 
 import adamite
 from adamite.engines.cpu import threads
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 def _three_steps(make, **options):

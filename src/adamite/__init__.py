@@ -15,6 +15,7 @@ from adamite.numpy.family import (
 )
 from adamite.numpy.nest import Group
 from adamite.numpy.optimizer import Optimizer
+from adamite.scipy.minimize import minimize
 
 __all__ = [
     "SGD",
@@ -30,4 +31,5 @@ __all__ = [
     "RMSprop",
     "SparseAdam",
     "beta_from_half_life",
+    "minimize",
 ]

@@ -69,6 +69,14 @@ class Ops(ABC):
     def block_min(self, x: Array) -> Array:
         """The smallest int32 of each block."""
 
+    def square(self, x: Array) -> Array:
+        """|x|². optax takes it over both parts of a complex number, and PyTorch over each."""
+        return x * x
+
+    def modulus(self, x: Array) -> Array:
+        """|x|, in the sense of `square`."""
+        return abs(x)
+
     def maximum(self, a: Array, b: Array) -> Array:
         """The larger value. A NaN in `a` comes through."""
         return self.where(a < b, b, a)

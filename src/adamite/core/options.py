@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
 
 
 OWN = tuple(Options.__annotations__)
+CLIP_EPS = 1e-6  # added to the norm, as in torch.nn.utils.clip_grad_norm_
 GLOBAL = ("max_grad_norm", "skip_nonfinite")
 STORAGE = ("state_bits", "residual_bits")
 
@@ -101,8 +102,7 @@ def read(rule_type: type[Rule], group: Mapping[str, Any]) -> tuple[Settings, dic
         decay if decays else None,
         averaged,
         bool(given.get("lazy", rule.lazy)),
-        _choice("state_bits", given.get("state_bits"), (None, 32, 16, 8)),
-        _choice("residual_bits", given.get("residual_bits", 8), (0, 8, 16)),
+        *storage(given),
         bool(given.get("differentiable")),
         bool(given.get("capturable")),
         None if limit is None else float(number("max_grad_norm", limit)),
@@ -132,6 +132,12 @@ def number(name: str, value: Any) -> Array:
             f"{_SPELLINGS.get(name, name)} must be {wanted}"
         )
     return result
+
+
+def storage(group: Mapping[str, Any]) -> tuple[int | None, int]:
+    """A group's `state_bits` and `residual_bits`."""
+    state_bits = _choice("state_bits", group.get("state_bits"), (None, 32, 16, 8))
+    return state_bits, _choice("residual_bits", group.get("residual_bits", 8), (0, 8, 16))
 
 
 def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:

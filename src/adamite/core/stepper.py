@@ -6,11 +6,10 @@ from threading import RLock
 from typing import Any
 
 from adamite.core.host import Host
+from adamite.core.options import CLIP_EPS
 from adamite.core.plan import Group, Plan, State
 from adamite.ops import Array
 from adamite.rules import Rule
-
-_CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class Stepper:
@@ -63,9 +62,9 @@ class Stepper:
         host, limit = self.host, plan.settings.max_grad_norm or inf
         norm = self.norm = plan.norm() * scale
         if isinstance(norm, float):
-            return scale * min(limit / (norm + _CLIP_EPS), 1.0) if norm < inf else nan
+            return scale * min(limit / (norm + CLIP_EPS), 1.0) if norm < inf else nan
         if limit < inf:
-            scale = scale * host.minimum(limit / (norm + _CLIP_EPS), 1.0)
+            scale = scale * host.minimum(limit / (norm + CLIP_EPS), 1.0)
         return scale + 0 * norm
 
     def _update(self, plan: Plan, gradients: list[Array], scale: Array) -> None:

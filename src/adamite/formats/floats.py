@@ -18,10 +18,11 @@ class Floats(Format):
     dtype: str
     # Flushing subnormals would cut the derivative at zero, so differentiable steps do not.
     flush: bool = True
+    signed_dtype: str | None = None  # for the signed slots, if it differs: optax's `mu_dtype`
 
     @property
     def stochastic(self) -> bool:  # type: ignore[override]
-        return self.dtype in HALF
+        return self.dtype in HALF or self.signed_dtype in HALF
 
     @property
     def largest(self) -> float:  # type: ignore[override]
@@ -31,20 +32,23 @@ class Floats(Format):
     def resolution(self) -> float:
         return _RESOLUTION[self.dtype]
 
+    def _dtype(self, slot: Slot) -> str:
+        return (slot.signed and self.signed_dtype) or self.dtype
+
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
-        return (Operand(slot.name, self.dtype),)
+        return (Operand(slot.name, self._dtype(slot)),)
 
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array:
-        return widen(xp, stored[slot.name], self.dtype)
+        return widen(xp, stored[slot.name], self._dtype(slot))
 
     def encode(
         self, xp: Ops, slot: Slot, value: Array, bound: Array, noise: Noise
     ) -> tuple[Array, ...]:
-        wide = self.dtype == "float64"
+        wide = self._dtype(slot) == "float64"
         value = xp.cast(value, "float64" if wide else "float32")
         if self.flush:
             # A decaying average would stick at the smallest subnormal, where CPUs are slow.
             value = xp.where(abs(value) < (2.0**-1022 if wide else 2.0**-126), 0.0, value)
-        if self.dtype in HALF:
-            value, _ = HALF[self.dtype].encode(xp, value, noise)
+        if self._dtype(slot) in HALF:
+            value, _ = HALF[self._dtype(slot)].encode(xp, value, noise)
         return (value,)

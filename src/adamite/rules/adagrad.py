@@ -24,6 +24,6 @@ class Adagrad(Rule):
 
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         g = squarable(xp, c, g)
-        s.sum = xp.minimum(s.sum + g * g, c.largest * c.largest)
+        s.sum = xp.minimum(s.sum + xp.square(g), c.largest * c.largest)
         step = c.lr * (g / (xp.sqrt(s.sum + c.eps_root) + c.eps))
         return xp.where(s.sum == 0, 0.0, step) if self.still_at_zero else step

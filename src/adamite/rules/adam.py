@@ -29,7 +29,7 @@ class Adam(Rule):
     correct_first: bool = True
     correct_second: bool = True
 
-    numbers = ("beta1", "beta2", "eps", "eps_root")
+    numbers: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps", "eps_root")
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
@@ -53,7 +53,7 @@ class Adam(Rule):
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         g = squarable(xp, c, g)
         s.exp_avg = blend(s.exp_avg, g, c.rate1)
-        s.exp_avg_sq = blend(s.exp_avg_sq, g * g, c.rate2)
+        s.exp_avg_sq = blend(s.exp_avg_sq, xp.square(g), c.rate2)
         v_hat = s.exp_avg_sq * c.correction
         if self.amsgrad and self.peak_of_corrected:
             v_hat = s.max_exp_avg_sq = xp.maximum(v_hat, s.max_exp_avg_sq)
@@ -102,13 +102,15 @@ class RAdam(Adam):
     """Rectified Adam: plain momentum until v rests on enough samples, then a damped Adam."""
 
     eps_before_correction: bool = True
-    threshold: float = 5.0
+
+    def has_enough(self, h: Values, samples: Array) -> Array:
+        return samples > 5
 
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
         c = super().coefficients(xp, h, t, scalars)
         limit = 2 / (1 - h.beta2) - 1
         samples = limit - 2 * t * h.beta2**t / (1 - h.beta2**t)
-        adaptive = samples > self.threshold
+        adaptive = self.has_enough(h, samples)
         kept = (samples - 4) * (samples - 2) * limit
         whole = xp.where(adaptive, (limit - 4) * (limit - 2) * samples, 1.0)
         damping = xp.sqrt(xp.where(adaptive, kept / whole, 1.0))

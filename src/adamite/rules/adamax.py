@@ -27,7 +27,7 @@ class Adamax(Rule):
 
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         s.exp_avg = blend(s.exp_avg, g, c.rate1)
-        s.exp_inf = xp.maximum(abs(g) + c.eps, c.beta2 * s.exp_inf)
+        s.exp_inf = xp.maximum(xp.modulus(g) + c.eps, c.beta2 * s.exp_inf)
         return c.lr * (s.exp_avg / s.exp_inf)
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace as Values
+from typing import ClassVar
 
 from adamite.ops import Array, Ops, Slot
 from adamite.rules.base import Rule, blend, squarable
@@ -18,7 +19,7 @@ class Adopt(Rule):
 
     nesterov: bool = False
 
-    numbers = ("beta1", "beta2", "eps", "eps_root")
+    numbers: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps", "eps_root")
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -39,7 +40,7 @@ class Adopt(Rule):
         size = xp.maximum(xp.sqrt(s.exp_avg_sq + c.eps_root), c.eps)
         normalised = xp.clip(g / size, c.limit)
         s.exp_avg = blend(s.exp_avg, normalised, c.rate1)
-        s.exp_avg_sq = blend(s.exp_avg_sq, g * g, c.rate2)
+        s.exp_avg_sq = blend(s.exp_avg_sq, xp.square(g), c.rate2)
         return c.lr * (blend(s.exp_avg, normalised, c.rate1) if self.nesterov else s.exp_avg)
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:

@@ -43,13 +43,13 @@ class RMSprop(Rule):
 
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         g = squarable(xp, c, g)
-        s.square_avg = blend(s.square_avg, g * g, c.rate)
+        s.square_avg = blend(s.square_avg, xp.square(g), c.rate)
         spread = s.square_avg * c.correction
         if self.centered:
             s.grad_avg = blend(s.grad_avg, g, c.rate)
             mean = s.grad_avg * c.correction
             # Below this floor the difference is rounding error, and may be negative.
-            spread = xp.maximum(spread - mean * mean, c.resolution * spread)
+            spread = xp.maximum(spread - xp.square(mean), c.resolution * spread)
         step = g / (xp.sqrt(spread + c.eps_root) + c.eps)
         if self.lr_before_momentum:
             step = c.lr * step

@@ -26,7 +26,7 @@ _MOST_PIECES = 256
 
 # Elements for each thread, below which waking it costs more than it saves.
 _WORTH_A_SPINNING_THREAD = 65536
-_WORTH_A_SLEEPING_THREAD = 262144
+WORTH_A_SLEEPING_THREAD = 262144
 
 _TICKET, _READY, _MEASURING = range(3)
 
@@ -66,7 +66,7 @@ class CpuBatch:
 
         sizes = [task.views["weight"].size for task in tasks]
         self._size = sum(sizes)
-        self._pieces, self._shares = cut(sizes)
+        self._pieces, self._shares = _cut(sizes)
         self._sums = np.zeros((len(self._pieces), 2))
         self._job = job = np.zeros(1, worker.JOB)
         job["row_count"], job["rows"] = len(rows), address_of(rows)
@@ -128,6 +128,12 @@ class CpuBatch:
         if (scale := float(scale)) == scale:
             self._run(0, scale)
 
+    @property
+    def memory(self) -> list[NDArray[Any]]:
+        """The arrays that a step writes to or that point at tensors. The job is first."""
+        tables = self._operands, self._scalars, self._coefficients, *self._tables[:2]
+        return [self._job, self._rows, *tables]
+
     def release(self) -> None:
         for index in self._sparse:
             self._layouts[index][2].drop_entries()
@@ -137,7 +143,7 @@ class CpuBatch:
         words = self._words
         words[_TICKET] = words[_READY] = 0
         words[_MEASURING], self._scale[0] = measuring, scale
-        worth = _WORTH_A_SPINNING_THREAD if self._beside_torch else _WORTH_A_SLEEPING_THREAD
+        worth = _WORTH_A_SPINNING_THREAD if self._beside_torch else WORTH_A_SLEEPING_THREAD
         size = self._size - sum(self._sparse.values()) if self._sparse else self._size
         if size < 2 * worth or (threads := thread_count()) < 2:
             self._work_alone()
@@ -164,7 +170,7 @@ def _address_table(tasks: Sequence[Task], names: Sequence[Sequence[str]]) -> NDA
     return table
 
 
-def cut(sizes: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def _cut(sizes: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """Cut tensors into pieces on block boundaries, and gather the pieces into shares."""
     share = min(max(sum(sizes) // (256 * BLOCK) * BLOCK, _SMALLEST_SHARE), _LARGEST_SHARE)
     pieces, shares, load = [], [0], 0

@@ -48,9 +48,9 @@ class Native:
         self.call: Callable[..., int] = ctypes.CFUNCTYPE(*words)(self.address)
         self.call_holding_gil: Callable[..., int] = ctypes.PYFUNCTYPE(*words)(self.address)
 
-    def with_argument(self, word: int) -> Callable[[], None]:
+    def with_argument(self, word: int) -> Callable[[], int]:
         """A call with nothing left to convert, which halves its cost."""
-        return partial(ctypes.CFUNCTYPE(None)(self.address), ctypes.c_int64(word))
+        return partial(ctypes.CFUNCTYPE(ctypes.c_int64)(self.address), ctypes.c_int64(word))
 
 
 compiled = cache(Native)
@@ -132,6 +132,18 @@ def stack(_: Any, size: Any) -> Any:
         return builder.ptrtoint(space, WORD)
 
     return types.int64(size), build
+
+
+@intrinsic(prefer_literal=True)
+def symbol(_: Any, name: Any) -> Any:
+    """The address given to `llvm.add_symbol`. Unlike a constant, it can be cached."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ptrtoint(
+            cgutils.add_global_variable(builder.module, WORD, name.literal_value), WORD
+        )
+
+    return types.int64(name), build
 
 
 @intrinsic

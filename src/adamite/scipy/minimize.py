@@ -1,0 +1,154 @@
+"""`minimize`: reads SciPy's conventions, and reports in them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from adamite.core.options import number
+from adamite.numpy import family
+from adamite.numpy.optimizer import Optimizer, Rate
+from adamite.scipy.objective import Objective, read_bounds, shuffled_batches
+from adamite.scipy.search import Minibatches, Search
+from adamite.scipy.walker import Walker
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
+
+_GTOL = 1e-5
+_NEVER = -1.0  # a tolerance that nothing meets
+_NOT_FOR_FITTING = ("ema_decay", "lazy", "skip_nonfinite", "state_bits", "residual_bits")
+_RULES = {
+    name.lower(): cls
+    for name, cls in vars(family).items()
+    if isinstance(cls, type) and cls.__module__ == family.__name__
+}
+
+
+def minimize(
+    fun: Callable[..., Any],
+    x0: Any,
+    args: Any = (),
+    *,
+    jac: Any = None,
+    bounds: Any = None,
+    callback: Callable[..., Any] | None = None,
+    rule: str | type[Optimizer] = "Adam",
+    lr: Rate | None = None,
+    maxiter: int = 10_000,
+    tol: float | None = None,
+    gtol: float | None = None,
+    xtol: float | None = None,
+    ftol: float | None = None,
+    data: Any = None,
+    batch_size: int | None = None,
+    seed: Any = 0,
+    batches: Iterable[Any] | None = None,
+    history: bool = False,
+    progress: bool = False,
+    disp: bool = False,
+    hess: None = None,
+    hessp: None = None,
+    constraints: Any = (),
+    **rule_options: Any,
+) -> "OptimizeResult":
+    """Minimize `fun(x, *args)` from `x0`. Also a `method=` for `scipy.optimize.minimize`.
+
+    Other keywords, such as `betas`, go to the rule. docs/minimize.md describes them all.
+
+    >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0], jac=lambda x: 2 * (x - 3), lr=0.1)
+    >>> result.success, result.x.round(4)
+    (True, array([3.]))
+    """
+    from scipy.optimize import OptimizeResult
+
+    if hess is not None or hessp is not None or constraints not in ((), [], None):
+        raise ValueError("adamite.minimize takes bounds, but no hess, hessp or constraints")
+    if not 0 <= maxiter < np.inf or maxiter != int(maxiter):
+        raise ValueError(f"maxiter must be a whole number that is not negative, not {maxiter}")
+    start = np.atleast_1d(x0)
+    if start.dtype.kind not in "biuf" or not start.size or not np.isfinite(start).all():
+        raise ValueError("x0 must hold one or more finite real numbers")
+    limits = read_bounds(bounds, start.size)
+    x = np.clip(start.astype(np.float64).ravel(), *limits)
+    optimizer = _optimizer(rule, x, rule_options | ({} if lr is None else {"lr": lr}))
+
+    gtol = tol if gtol is None else gtol
+    minibatches = _minibatches(data, batch_size, seed, batches)
+    if minibatches and (xtol, ftol, None if minibatches.epoch else gtol) != (None, None, None):
+        raise ValueError(
+            "one batch cannot show convergence: a data set allows only gtol, which is tested on "
+            "all of it after each epoch, and a stream allows no tolerance"
+        )
+    gtol = _GTOL if gtol is None else number("gtol", gtol)
+    xtol = _NEVER if xtol is None else number("xtol", xtol)
+    walker = Walker(optimizer, limits, _NEVER if minibatches else gtol, xtol)
+    objective = Objective(fun, jac, args, start.shape, limits)
+
+    def result(search: Search, **more: Any) -> "OptimizeResult":
+        x, gradient = (array.reshape(start.shape).copy() for array in (search.x, search.gradient))
+        return OptimizeResult(x=x, fun=search.value, jac=gradient, nit=search.nit, **more)
+
+    with ExitStack() as stack:
+        search = Search(
+            objective,
+            walker,
+            x,
+            int(maxiter),
+            gtol,
+            None if ftol is None else number("ftol", ftol),
+            lr if callable(lr) else None,
+            minibatches,
+            callback and _in_its_convention(callback, result),
+            _progress_bar(stack, int(maxiter)) if progress or disp else None,
+            [] if history else None,
+        )
+        status, message = search.run()
+    counts = {"nfev": objective.nfev, "njev": objective.njev}
+    final = result(search, success=status == 0, status=status, message=message, **counts)
+    if search.history is not None:
+        points = np.reshape([x for x, _ in search.history], (-1, *start.shape))
+        final.history = OptimizeResult(x=points, fun=np.array([f for _, f in search.history]))
+    return final
+
+
+def _optimizer(rule: Any, x: Any, options: dict[str, Any]) -> Optimizer:
+    cls = _RULES.get(rule.lower()) if isinstance(rule, str) else rule
+    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+        raise ValueError(f"rule must be one of {sorted(_RULES)}, or such a class, not {rule!r}")
+    for name in options.keys() & _NOT_FOR_FITTING:
+        raise TypeError(f"minimize has no option {name!r}: use adamite.{cls.__name__} itself")
+    return cls(x, **options)
+
+
+def _minibatches(data: Any, batch_size: Any, seed: Any, batches: Any) -> Minibatches | None:
+    if (data is None) != (batch_size is None) or (data is not None and batches is not None):
+        raise ValueError("give both data and batch_size, or batches, or none of them")
+    if data is not None:
+        stream, epoch = shuffled_batches(data, batch_size, seed)
+        return Minibatches(stream, data, epoch)
+    return None if batches is None else Minibatches(iter(batches))
+
+
+def _in_its_convention(callback: Any, result: Callable[[Search], Any]) -> Callable[[Search], Any]:
+    try:
+        wants_result = set(signature(callback).parameters) == {"intermediate_result"}
+    except ValueError:  # some built-ins have no signature
+        wants_result = False
+    if wants_result:
+        return lambda search: callback(intermediate_result=result(search))
+    return lambda search: callback(result(search).x)
+
+
+def _progress_bar(stack: ExitStack, total: int) -> Callable[[Search], None]:
+    from tqdm.auto import tqdm
+
+    bar = stack.enter_context(tqdm(total=total, unit="step"))
+
+    def show(search: Search) -> None:
+        bar.set_postfix(fun=search.value, refresh=False)
+        bar.update(search.nit - bar.n)
+
+    return show

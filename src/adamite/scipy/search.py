@@ -1,0 +1,223 @@
+"""The loop of `minimize`. It runs in stretches, and looks at the function's value between them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from math import isfinite
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import is_jitted
+
+from adamite.core import options
+from adamite.scipy import walker as walk
+from adamite.scipy.objective import Objective, Point
+
+_PYTHON_STRETCH = 256
+_COMPILED_SECONDS = 0.02  # between chances to be interrupted
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Ending(NamedTuple):
+    status: int
+    message: str
+
+
+SMALL_GRADIENT = Ending(0, "Converged: no component of the projected gradient exceeds gtol.")
+SMALL_STEP = Ending(0, "Converged: no variable moved by more than xtol.")
+SMALL_CHANGE = Ending(0, "Converged: the function's relative change is within ftol.")
+OUT_OF_STEPS = Ending(1, "Stopped: maxiter steps were taken.")
+OUT_OF_BATCHES = Ending(2, "Stopped: the stream of batches ended.")
+BAD_VALUE = Ending(3, "Stopped: the function's value is not finite.")
+BAD_GRADIENT = Ending(3, "Stopped: the gradient is not finite.")
+BAD_STEP = Ending(3, "Stopped: a step is not finite.")
+INTERRUPTED = Ending(4, "Stopped: interrupted.")
+CALLED_OFF = Ending(99, "Stopped: `callback` raised `StopIteration`.")
+
+_ENDINGS = {
+    walk.SMALL_GRADIENT: SMALL_GRADIENT,
+    walk.SMALL_STEP: SMALL_STEP,
+    walk.BAD_GRADIENT: BAD_GRADIENT,
+    walk.BAD_STEP: BAD_STEP,
+}
+
+
+class Minibatches(NamedTuple):
+    stream: Iterator[Any]
+    data: Any = None  # the whole data set, if there is one
+    epoch: int = 0
+
+
+@dataclass
+class Search:
+    """`x`, `value` and `nit` are always of the last point that is known to be good."""
+
+    objective: Objective
+    walker: walk.Walker
+    x: Point
+    maxiter: int
+    gtol: float
+    ftol: float | None
+    schedule: Any
+    batches: Minibatches | None
+    callback: Callable[["Search"], None] | None
+    progress: Callable[["Search"], None] | None
+    history: list[tuple[Point, float]] | None
+    value: float = np.nan
+    nit: int = 0
+    gradient: Point = field(init=False)
+    _stride: int = 1
+    _moved: bool = False
+
+    def run(self) -> Ending:
+        self.gradient = np.full_like(self.x, np.nan)
+        self.walker.restart(self.x)
+        try:
+            ending = self._begin()
+            while ending is None:
+                ending = self._stretch()
+        except KeyboardInterrupt:
+            self._accept_last_good(refresh=True)
+            ending = INTERRUPTED
+        if self.batches and self.batches.epoch:
+            self.objective.use(self.batches.data)
+            self.value, self.gradient = (
+                self.objective.value(self.x),
+                self.objective.gradient(self.x),
+            )
+        if ending.status == 0 and not isfinite(self.value):
+            return BAD_VALUE
+        return ending
+
+    def _begin(self) -> Ending | None:
+        if self.batches and not self._next_batch():
+            raise ValueError("batches is empty")
+        self.value, self.gradient = self.objective.value(self.x), self.objective.gradient(self.x)
+        self.walker.gradient[:] = self.gradient
+        if self.history is not None:
+            self.history.append((self.x, self.value))
+        if not isfinite(self.value):
+            return BAD_VALUE
+        return None if np.isfinite(self.gradient).all() else BAD_GRADIENT
+
+    def _stretch(self) -> Ending | None:
+        batches, objective = self.batches, self.objective
+        if self.nit >= self.maxiter:
+            return SMALL_GRADIENT if not batches and self._is_flat(self.gradient) else OUT_OF_STEPS
+        function = objective.fun if objective.jac is True else objective.jac
+        watched = self.callback or self.ftol is not None or (batches and self.history is not None)
+        compiled = is_jitted(function) and not batches and not watched
+        count = 1 if watched else self.maxiter if compiled else _PYTHON_STRETCH
+        count = min(count, self.maxiter - self.nit, len(self.walker.path) - 1)
+        if batches and batches.epoch:
+            count = min(count, batches.epoch - self.nit % batches.epoch)
+        if self.schedule:
+            self._fill_rates(count)
+
+        status = self._walk_compiled(function, count) if compiled else self._walk(count)
+        ending, before = status if isinstance(status, Ending) else _ENDINGS.get(status), self.value
+        moved = self.walker.index > 0
+        # These two endings come before the gradient at the new point has been taken.
+        if failure := self._accept_last_good(refresh=ending in (SMALL_STEP, OUT_OF_BATCHES)):
+            return failure
+        if self.progress:
+            self.progress(self)
+        if self.callback and moved:
+            try:
+                self.callback(self)
+            except StopIteration:
+                return CALLED_OFF
+        return ending or self._converged(before)
+
+    def _converged(self, before: float) -> Ending | None:
+        if self.ftol is not None and self._moved:
+            size = max(abs(before), abs(self.value), 1.0)
+            if abs(before - self.value) <= self.ftol * size:
+                return SMALL_CHANGE
+        if self.batches and self.batches.epoch and self.nit % self.batches.epoch == 0:
+            batch = self.objective.args[0]
+            self.objective.use(self.batches.data)
+            flat = self._is_flat(self.objective.gradient(self.x))
+            self.objective.use(batch)
+            return SMALL_GRADIENT if flat else None
+        return None
+
+    def _is_flat(self, gradient: Point) -> bool:
+        return self.walker.is_flat(gradient, self.gtol)
+
+    def _fill_rates(self, count: int) -> None:
+        rates = self.walker.rates[:count]
+        if is_jitted(self.schedule):
+            walk.fill_rates(self.schedule, rates, self.nit)
+        else:
+            rates[:] = [self.schedule(step) for step in range(self.nit, self.nit + count)]
+        options.number("lr", float(rates.min()))
+        options.number("lr", float(rates.max()))
+
+    def _next_batch(self) -> bool:
+        for batch in self.batches.stream if self.batches else ():
+            self.objective.use(batch)
+            return True
+        return False
+
+    def _walk(self, count: int) -> int | Ending:
+        objective, iterate, gradient = self.objective, self.walker.iterate, self.walker.gradient
+        points = self.walker.path[1 : count + 1]
+        if self.batches or not callable(objective.jac) or len(objective.shape) != 1:
+            for point in points:
+                if status := iterate():
+                    return status
+                if self.batches and not self._next_batch():
+                    return OUT_OF_BATCHES
+                gradient[:] = objective.gradient(point)
+            return walk.GOING
+        # The usual case, with nothing in the loop that it can do without.
+        jac, args, shape = objective.jac, objective.args, objective.shape
+        for point in points:
+            if status := iterate():
+                return status
+            objective.njev += 1
+            g = jac(point.copy(), *args)
+            usual = type(g) is np.ndarray and g.shape == shape and g.dtype is _FLOAT64
+            gradient[...] = g if usual else objective.checked(g)
+        return walk.GOING
+
+    def _walk_compiled(self, function: Any, count: int) -> int:
+        objective, walker, status = self.objective, self.walker, walk.GOING
+        x, both = np.empty(objective.shape), objective.jac is True
+        while walker.index < count and status == walk.GOING:
+            start, first = perf_counter(), walker.index
+            steps = min(self._stride, count - first)
+            status = walker.run_compiled(function, both, x, objective.args, steps)
+            objective.njev += walker.index - first
+            objective.nfev += (walker.index - first) * both
+            if steps == self._stride and perf_counter() - start < _COMPILED_SECONDS / 4:
+                self._stride *= 4
+        if status == walk.WRONG_SIZE:
+            raise ValueError(f"x has shape {objective.shape}, but the gradient changed its size")
+        return status
+
+    def _accept_last_good(self, refresh: bool) -> Ending | None:
+        """Move on to the stretch's last point with a finite value and gradient.
+
+        Returns what was wrong with the very last, if anything.
+        """
+        objective, walker, failure = self.objective, self.walker, None
+        for index in range(walker.index, 0, -1):
+            point = walker.path[index].copy()
+            value = objective.value(point)
+            if not isfinite(value):
+                failure = failure or BAD_VALUE
+                continue
+            gradient = objective.gradient(point) if refresh or failure else walker.gradient.copy()
+            if not np.isfinite(gradient).all():
+                failure = failure or BAD_GRADIENT
+                continue
+            if self.history is not None:
+                passed = [(x.copy(), objective.value(x)) for x in walker.path[1:index]]
+                self.history += [*passed, (point, value)]
+            self._moved = not np.array_equal(point, self.x)
+            self.x, self.value, self.gradient, self.nit = point, value, gradient, self.nit + index
+            break
+        walker.restart(self.x)
+        return failure
