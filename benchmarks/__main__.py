@@ -3,7 +3,7 @@
 import argparse
 from statistics import geometric_mean
 
-from benchmarks import contenders, steps, timing
+from benchmarks import accuracy, contenders, fitting, processes, steps, timing
 
 SUITES = [
     steps.adamw,
@@ -13,6 +13,14 @@ SUITES = [
     steps.clipping,
     steps.sparse,
     steps.formats,
+    fitting.jax_steps,
+    fitting.minimize,
+    processes.training,
+    processes.sharded,
+    processes.first_step,
+    processes.memory,
+    accuracy.step_error,
+    accuracy.final_loss,
 ]
 
 parser = argparse.ArgumentParser(

@@ -93,6 +93,14 @@ def relu_network(seed):
     return _images(nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10)), seed)
 
 
+def wide_network(seed):
+    """2.4M weights on random data: a model whose step is a large part of its training."""
+    torch.manual_seed(seed)
+    hidden = nn.Linear(1024, 1152), nn.GELU(), nn.Linear(1152, 1024), nn.GELU()
+    data = torch.randn(4096, 1024), torch.randint(10, (4096,))
+    return _problem(nn.Sequential(*hidden, nn.Linear(1024, 10)), seed, data, data, batch=32)
+
+
 def cnn(seed):
     torch.manual_seed(seed)
     features = nn.Conv2d(1, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()

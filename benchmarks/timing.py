@@ -31,7 +31,7 @@ class Contender:
         return elapsed
 
 
-def race(contenders, rounds=_ROUNDS):
+def race(contenders, rounds=_ROUNDS, burst=_BURST_SECONDS):
     """Each contender's median seconds a step, over rounds in which they take turns."""
     samples = {name: [] for name in contenders}
     for contender in contenders.values():
@@ -42,7 +42,8 @@ def race(contenders, rounds=_ROUNDS):
         for name, contender in contenders.items():
             sleep(0.02)  # lets the last contender's threads stop spinning
             start = perf_counter()
-            while perf_counter() - start < _BURST_SECONDS:
+            samples[name].append(contender.time())
+            while perf_counter() - start < burst:
                 samples[name].append(contender.time())
     return {name: median(times) for name, times in samples.items()}
 
@@ -51,14 +52,15 @@ RATIOS = []
 """Our speed over the fastest peer's, for each row so far."""
 
 
-def report(title, seconds, references=("stream",)):
-    """Print a row. `references` are yardsticks, not peers."""
+def report(title, seconds, references=("stream",), counted=True):
+    """Print a row. `references` are yardsticks, not peers. `counted` rows enter the mean."""
     ours = seconds["adamite"]
     peers = {k: v for k, v in seconds.items() if k != "adamite" and k not in references}
     line = f"{title}: {ours * 1e3:.4g} ms"
     if peers:
         fastest = min(peers, key=peers.get)
-        RATIOS.append(peers[fastest] / ours)
-        line += f", {RATIOS[-1]:.2f}x {fastest}"
+        line += f", {peers[fastest] / ours:.2f}x {fastest}"
+        if counted:
+            RATIOS.append(peers[fastest] / ours)
     others = (f"{k} {v * 1e3:.4g} ({v / ours:.2f}x)" for k, v in seconds.items() if k != "adamite")
     print(f"{line}\n    {'; '.join(others)}", flush=True)

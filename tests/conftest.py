@@ -8,6 +8,9 @@ if not torch.cuda.is_available():
 
 from table import ON_DEVICE, RUNS
 
+# Programs that tests start in processes of their own.
+collect_ignore = ["ranks.py", "torch_table.py", "triton_compile.py"]
+
 
 @pytest.fixture(params=["torch", "numpy", "array", pytest.param("triton", marks=ON_DEVICE)])
 def make(request):

@@ -270,8 +270,8 @@ def test_an_unknown_ffi_is_not_trusted(tmp_path):
     with mock.patch.object(jax.ffi, "include_dir", return_value=tmp_path):
         assert not ffi._register.__wrapped__()
     assert ffi.usable()
+    call = jax.ffi.ffi_call("adamite_step", jax.ShapeDtypeStruct((8,), np.uint8))
     with pytest.raises(jax.errors.JaxRuntimeError, match="not traced in this process"):
-        call = jax.ffi.ffi_call("adamite_step", jax.ShapeDtypeStruct((8,), np.uint8))
         call(key=np.int64(1)).block_until_ready()
 
 
@@ -327,3 +327,14 @@ def test_a_flax_loop_resumes_from_orbax(tmp_path):
         restored = checkpointer.restore(tmp_path / "saved", start())
     assert_trees_close(train(restored).params, train(state).params, rtol=0)
     assert loss(train(restored).params) < 0.05 * loss(start().params)
+
+
+@WAYS
+def test_packing_and_many_leaves_change_nothing(way):
+    params = [jnp.ones((k % 3, 2), jnp.float32) for k in range(40)] + [jnp.ones(20_000)]
+    stream = [stack(noise(p.shape, 3, seed)) for seed, p in enumerate(params)]
+    expected, _ = run(optax.adamw(0.1), params, stream)
+    assert_trees_close(run(ours.adamw(0.1), params, stream, way)[0], expected, atol=1e-5)
+    actual, state = run(ours.packed(ours.adamw(0.1)), params, stream, way)
+    assert_trees_close(actual, expected, atol=1e-5)
+    assert len(jax.tree.leaves(state)) == 5

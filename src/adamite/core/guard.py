@@ -6,6 +6,7 @@ reads all of them again. This code holds the GIL, and calls Python's C API.
 
 import ctypes
 from collections.abc import Sequence
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from adamite.engines.memory import View
 
 _API = (
     "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags "
-    "PyType_IsSubtype PyObject_CallOneArg PyObject_GetAttr PyErr_Clear Py_DecRef"
+    "PyType_IsSubtype PyObject_CallOneArg PyErr_Clear Py_DecRef"
 )
 _GUARD = struct(
     "absent array_type dlpack is_neg is_conj wrapper_type inner placement none false "
@@ -62,8 +63,9 @@ class Guard:
         self._set(**{name: c_address(getattr(ctypes.pythonapi, name)) for name in _API.split()})
         self._set(array_type=id(reader.array_type), dlpack=reader.dlpack)
         self._set(is_neg=id(reader.is_neg), is_conj=id(reader.is_conj))
-        self._set(wrapper_type=id(reader.wrapper_type), inner=id(reader.inner))
-        self._set(placement=id(reader.placement))
+        if wrapper := reader.wrapper_type:
+            self._set(wrapper_type=id(wrapper), inner=_slot_offset(wrapper, reader.inner))
+            self._set(placement=_slot_offset(wrapper, reader.placement))
         self._placement = reader.placement
         self._set(none=id(None), false=id(False), addresses=address_of(addresses))
         self._set(gradients=address_of(self._gradients), signatures=address_of(self._signatures))
@@ -117,6 +119,15 @@ class Guard:
         self._kept[index] = type(gradient), gradient.dtype, getattr(gradient, self._placement, None)
 
 
+def _slot_offset(owner: type, name: str) -> int:
+    """Where instances keep one of their `__slots__`."""
+    descriptor = getattr(owner, name, None)
+    if not isinstance(descriptor, MemberDescriptorType):
+        raise NotImplementedError(f"{owner.__name__} has no slot {name!r}. Upgrade adamite")
+    member = ctypes.c_int64.from_address(id(descriptor) + _HEAD + 24).value  # d_member
+    return ctypes.c_int64.from_address(member + 16).value  # PyMemberDef.offset
+
+
 @helper
 def _size(items: int) -> int:
     return int(pointer(items + _HEAD, np.int64)[0])  # PyList_GET_SIZE
@@ -134,17 +145,6 @@ def _is_true(guard: Any, method: int, array: int) -> bool:
         call(guard.PyErr_Clear, ())
     call(guard.Py_DecRef, (result,))
     return bool(result != guard.false)
-
-
-@helper
-def _attribute(guard: Any, owner: int, name: int) -> int:
-    """An attribute that its owner keeps alive, or None."""
-    value = call(guard.PyObject_GetAttr, (owner, name))
-    if value == 0:
-        call(guard.PyErr_Clear, ())
-        return int(guard.none)
-    call(guard.Py_DecRef, (value,))
-    return int(value)
 
 
 @helper
@@ -183,8 +183,9 @@ def _describe(guard: Any, array: int, address: int) -> int:
 
 @helper
 def _unwrapped(guard: Any, array: int) -> int:
-    wrapped = pointer(array + _TYPE, np.int64)[0] == guard.wrapper_type
-    return _attribute(guard, array, guard.inner) if wrapped else array
+    if pointer(array + _TYPE, np.int64)[0] != guard.wrapper_type:
+        return array
+    return int(pointer(array + guard.inner, np.int64)[0] or guard.none)
 
 
 @helper
@@ -195,7 +196,7 @@ def _describe_gradient(guard: Any, gradient: int, address: int) -> int:
     if length and guard.dlpack != 0 and _is_true(guard, guard.is_neg, array):
         return 0
     if array != gradient:
-        pointer(address, np.int64)[1] ^= _attribute(guard, gradient, guard.placement)
+        pointer(address, np.int64)[1] ^= pointer(gradient + guard.placement, np.int64)[0]
     return length
 
 
@@ -212,7 +213,8 @@ def _survey(guard: Any, found: int) -> int:
     """Describe all that `found` leads to. Returns the length, or -1 past the capacity."""
     seen, cursor = pointer(guard.seen, np.int64), stack(24)
     entry = pointer(cursor, np.int64)
-    length = index = np.int64(0)
+    length: Any = np.int64(0)
+    index = np.int64(0)
     while index < _size(found):
         if length >= guard.capacity:
             return -1

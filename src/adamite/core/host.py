@@ -24,9 +24,9 @@ class Reader(NamedTuple):
     dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
     is_neg: object = None
     is_conj: object = None
-    wrapper_type: type | None = None  # its instances keep their array in an attribute
-    inner: str = ""  # that attribute
-    placement: str = ""  # an attribute whose value must stay the same object
+    wrapper_type: type | None = None  # its instances keep their array in a slot
+    inner: str = ""  # that slot
+    placement: str = ""  # a slot whose value must stay the same object
 
 
 class Host(ArrayOps):

@@ -51,7 +51,7 @@ class Node:
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> "Node":

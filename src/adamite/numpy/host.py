@@ -125,7 +125,7 @@ class NumpyHost(Host):
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         size = prod(shape) * ITEMSIZE[dtype]
         # A vector that straddles two cache lines costs two accesses.
-        memory = np.zeros(size + _CACHE_LINE * (size >= 16 * _CACHE_LINE), np.uint8)
+        memory = np.zeros(size + _CACHE_LINE * (size >= 4 * _CACHE_LINE), np.uint8)
         start = -memory.ctypes.data % _CACHE_LINE if len(memory) > size else 0
         flat = self.bitcast(memory[start : start + size], dtype)
         return flat.reshape(permute(shape, order)).transpose(inverse(order))

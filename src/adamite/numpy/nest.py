@@ -52,7 +52,7 @@ class Branch:
         if self._keys is None:
             if not isinstance(nest, (list, tuple)) or len(nest) != len(self._children):
                 raise self._mismatch(f"a list or tuple of {len(self._children)}", nest)
-            values = nest
+            values: Any = nest
         else:
             try:
                 # Membership first: a defaultdict would make up what is missing.

@@ -16,6 +16,7 @@ from adamite.optax.family import (
     rmsprop,
     sgd,
 )
+from adamite.optax.packing import packed
 from adamite.optax.transformation import State, Transformation
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "adopt",
     "amsgrad",
     "nadam",
+    "packed",
     "radam",
     "rmsprop",
     "sgd",

@@ -1,4 +1,4 @@
-"""Runs the CPU engine inside an XLA computation, in place, as one call for all leaves."""
+"""Runs the CPU engine inside an XLA computation, in place, many leaves to a call."""
 
 import ctypes
 import re
@@ -25,6 +25,7 @@ from adamite.optax import handler
 from adamite.program import Program
 
 _TARGET = "adamite_step"
+_MOST_LEAVES = 32  # XLA's time to compile a call grows with the square of its in-place arrays
 _BAD_API = ctypes.create_string_buffer(b"adamite does not know this version of XLA's FFI")
 _BAD_CALL = ctypes.create_string_buffer(b"this adamite step was not traced in this process")
 _GLOBALS = np.zeros(1, handler.GLOBALS)
@@ -59,6 +60,13 @@ def step(
     leaves: Sequence[tuple[Array, Array, Mapping[str, Array]]],
 ) -> list[tuple[Array, dict[str, Array]]]:
     """The new weight and state of each leaf, from its gradient, weight and state."""
+    if len(leaves) > _MOST_LEAVES:
+        parts = (
+            slice(start, start + _MOST_LEAVES) for start in range(0, len(leaves), _MOST_LEAVES)
+        )
+        return [
+            x for part in parts for x in step(programs[part], fixed, traced, count, leaves[part])
+        ]
     sizes = tuple(prod(gradient.shape) for gradient, *_ in leaves)
     with _REGISTERING:
         recipe = _recipe(tuple(programs), sizes, tuple(fixed.items()), tuple(traced))

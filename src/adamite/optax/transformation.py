@@ -23,14 +23,14 @@ Tree = Any
 class State(NamedTuple):
     """Each of `arrays` is a tree like the parameters, with None where a leaf has no such array."""
 
-    count: Array  # type: ignore[assignment]
+    count: Array
     arrays: dict[str, Tree]
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     def step(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
         """`update` and `apply_updates` in one pass, keeping small updates to half precision."""
-        return self.update.__self__.step(grads, state, params)  # type: ignore[no-any-return]
+        return self.update.__self__.step(grads, state, params)
 
 
 def transformation(
@@ -110,7 +110,7 @@ class _Optimizer:
         active = [index for index, (_, gradient) in enumerate(paths) if gradient is not None]
         leaves = [_arrays(paths[i][1], weights[i], states[i]) for i in active]
         programs = [
-            self._program(paths[i][0], *arrays, decays[i])
+            self._program(paths[i][0], decays[i], *arrays)
             for i, arrays in zip(active, leaves, strict=True)
         ]
         numbers = {k: v(state.count) if callable(v) else v for k, v in self.numbers.items()}
@@ -134,7 +134,7 @@ class _Optimizer:
         return [bool(on) for on in tree.flatten_up_to(whole)]
 
     def _program(
-        self, path: Any, gradient: Array, weight: Array, state: Mapping[str, Array], decays: bool
+        self, path: Any, decays: bool, gradient: Array, weight: Array, state: Mapping[str, Array]
     ) -> Program:
         """The formats are read from the state, which `inject_hyperparams` cannot make abstract."""
         dtype, slots = _dtype(gradient if weight is None else weight, path), self.rule.slots
@@ -155,7 +155,7 @@ class _Optimizer:
         }
         found = {name: (x.shape, x.dtype.name) for name, x in state.items()}
         if weight is not None:
-            wanted["parameter"] = gradient.shape, jnp.iscomplexobj(gradient) and "complex"  # type: ignore[assignment]
+            wanted["parameter"] = gradient.shape, jnp.iscomplexobj(gradient) and "complex"
             found["parameter"] = weight.shape, jnp.iscomplexobj(weight) and "complex"
         if found != wanted:
             raise ValueError(

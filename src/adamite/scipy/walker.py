@@ -10,7 +10,6 @@ import numpy as np
 from adamite.core import options
 from adamite.core.state import Keeper
 from adamite.engines.cpu.kernels import kernel
-from adamite.engines.cpu.loops import LANES
 from adamite.engines.cpu.native import (
     address_of,
     call,
@@ -28,11 +27,12 @@ from adamite.scipy.objective import Point
 GOING, SMALL_GRADIENT, SMALL_STEP, BAD_GRADIENT, BAD_STEP, WRONG_SIZE = range(6)
 
 _WALK = struct(
-    "index size padded path rates lower upper gradient weight "
+    "index size bounded padded path rates lower upper gradient weight "
     "advance step scalars numbers coefficients operands",
     floats="scale gtol xtol max_grad_norm",
 )
 _SCALE = _WALK.fields["scale"][1]  # type: ignore[index]
+_LANES = 8  # narrow, as problems are small and padding is wasted work
 _PATH_ELEMENTS = 2**16
 
 
@@ -46,7 +46,7 @@ class Walker:
         size = group["params"][0].size
         settings, numbers = options.read(optimizer.rule, group)
         # Whole vectors spare the kernel its slower path for a tail.
-        weight, gradient = np.zeros((2, -(-size // LANES) * LANES))
+        weight, gradient = HOST.zeros((2, -(-size // _LANES) * _LANES), "float64", (0, 1), None)
         keeper = Keeper.of(HOST, weight, "x0", group, settings)
         program, state = keeper.program, keeper.conform({}, {})
         arrays = state | {"weight": weight, "gradient": gradient}
@@ -71,7 +71,8 @@ class Walker:
             self._record[name] = address_of(array)
         self._record["size"], self._record["padded"] = size, len(weight)
         self._record["advance"] = kernel(trace_advance(program)).address
-        self._record["step"] = kernel(trace_step(program)).address
+        self._record["step"] = kernel(trace_step(program), _LANES).address
+        self._record["bounded"] = np.isfinite(bounds).any()
         self._record["gtol"], self._record["xtol"] = gtol, xtol
         self._record["max_grad_norm"] = settings.max_grad_norm or np.inf
         self._address, self._native = address_of(self._record), compiled(_iterate)
@@ -84,7 +85,8 @@ class Walker:
         return self._words[0]
 
     def restart(self, point: Point) -> None:
-        self.path[0], self._words[0] = point, 0
+        self.path[0] = self._arrays["weight"][: len(point)] = point
+        self._words[0] = 0
 
     def is_flat(self, gradient: Point, gtol: float) -> bool:
         """Whether `gradient`, at the current point, passes the test that comes before a step."""
@@ -106,19 +108,18 @@ def _iterate(address: int) -> int:
     g, weight = pointer(walk.gradient, np.float64), pointer(walk.weight, np.float64)
     lower, upper = pointer(walk.lower, np.float64), pointer(walk.upper, np.float64)
 
-    # Sums of flags, unlike early exits, let these loops use vectors.
-    bad = steep = 0
-    direction, gtol, xtol = numbers[1], walk.gtol, walk.xtol
+    # Flags, unlike early exits, let these loops use vectors.
+    bad = steep = False
+    direction, gtol, xtol, bounded = numbers[1], walk.gtol, walk.xtol, walk.bounded != 0
     for i in range(size):
         slope = direction * g[i]
-        bad += not abs(slope) < np.inf
-        # The projected gradient, as in L-BFGS-B.
-        steep += ((slope > gtol) & (x[i] - lower[i] > gtol)) | (
-            (-slope > gtol) & (upper[i] - x[i] > gtol)
-        )
-    if bad != 0:
+        bad |= not abs(slope) < np.inf
+        if bounded:  # the projected gradient, as in L-BFGS-B
+            slope = min(max(slope, x[i] - upper[i]), x[i] - lower[i])
+        steep |= abs(slope) > gtol
+    if bad:
         return BAD_GRADIENT
-    if steep == 0 and gtol >= 0:
+    if not steep:
         return SMALL_GRADIENT
     if walk.step == 0:
         return GOING
@@ -130,21 +131,23 @@ def _iterate(address: int) -> int:
             norm = np.hypot(norm, g[i])
         walk.scale = min(walk.max_grad_norm / (norm + options.CLIP_EPS), 1.0)
     numbers[0] = pointer(walk.rates, np.float64)[walk.index]
-    copy_bytes(walk.weight, here, 8 * size)
     call(walk.advance, (walk.scalars, address + _SCALE, walk.numbers, walk.coefficients))
     call(walk.step, (walk.operands, 0, walk.padded, walk.coefficients))
 
-    far = tried = 0
+    far = tried = False
     for i in range(size):
-        bad += not abs(weight[i]) < np.inf
-        tried += weight[i] != x[i]
-        moved[i] = min(max(weight[i], lower[i]), upper[i])
-        far += abs(moved[i] - x[i]) > xtol
-    if bad != 0:
+        wanted = moved[i] = weight[i]
+        bad |= not abs(wanted) < np.inf
+        if bounded:
+            moved[i] = weight[i] = min(max(wanted, lower[i]), upper[i])
+        if xtol >= 0:
+            tried |= wanted != x[i]
+            far |= abs(moved[i] - x[i]) > xtol
+    if bad:
         return BAD_STEP
     walk.index += 1
     # A rule that did not try to move, as at lr 0 or in ADOPT's first step, has not converged.
-    return SMALL_STEP if far == 0 and tried != 0 else GOING
+    return SMALL_STEP if tried and not far else GOING
 
 
 @numba.njit
@@ -178,4 +181,4 @@ def _compiled_loop(function: Any, both: bool) -> Callable[..., int]:
                 g[i] = value
         return GOING
 
-    return loop  # type: ignore[no-any-return]
+    return loop

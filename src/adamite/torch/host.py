@@ -59,7 +59,7 @@ class TorchHost(TorchOps, Host):
         return Reader(Tensor, _DLPACK_READER, Tensor.is_neg, Tensor.is_conj, *wrapper)
 
     def key(self, parameter: Array, name: str) -> Hashable:
-        return parameter  # type: ignore[no-any-return]
+        return parameter
 
     def parameter(self, parameter: Array, name: str) -> View:
         view = self.view(parameter, name)

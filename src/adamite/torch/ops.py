@@ -73,7 +73,7 @@ class TorchOps(ArrayOps):
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def entries(self, gradient: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """A sparse gradient's distinct indices, and their real values, summed in 32 bits or more."""
+        """A sparse gradient's distinct indices, and their values summed in 32 bits or more."""
         summed = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).coalesce()
         return tuple(summed.indices()), self.real(summed.values())
 

@@ -45,7 +45,7 @@ def spread(shard: Tensor, parameter: Any) -> Tensor:
     spec = parameter._spec
     meta = spec.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=shard.dtype)
     # DTensor.from_local would move offloaded state back to the mesh's device.
-    return dtensor_type()(shard, replace(spec, tensor_meta=meta), requires_grad=False)  # type: ignore[no-any-return]
+    return dtensor_type()(shard, replace(spec, tensor_meta=meta), requires_grad=False)
 
 
 def keeps_blocks_whole(parameter: Any) -> bool:

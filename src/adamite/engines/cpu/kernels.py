@@ -8,24 +8,24 @@ from numba import types
 from numba.extending import intrinsic
 
 from adamite.engines.cpu.instructions import TYPES, emit
-from adamite.engines.cpu.loops import emit_span, word_at
+from adamite.engines.cpu.loops import LANES, emit_span, word_at
 from adamite.engines.cpu.native import WORD, Native
 from adamite.engines.trace import Graph
 
 # Numba caches a closure only if it can pickle it, so kernels name their graph by digest.
-_GRAPHS: dict[str, Graph] = {}
+_GRAPHS: dict[str, tuple[Graph, int]] = {}
 
 
 @cache
-def kernel(graph: Graph) -> Native:
+def kernel(graph: Graph, lanes: int = LANES) -> Native:
     """The compiled form of a graph.
 
     With operands it is `(addresses, first, count, uniforms)`, and adds any total to the
     float64 after the uniforms. Without, it is `(addresses of scalars, address of scale,
     numbers, coefficients)`, and advances the scalars in place.
     """
-    digest = sha256(str(graph).encode()).hexdigest()
-    _GRAPHS[digest] = graph
+    digest = sha256(f"{graph} {lanes}".encode()).hexdigest()
+    _GRAPHS[digest] = graph, lanes
     return _compile(digest)
 
 
@@ -39,10 +39,13 @@ def _compile(digest: str) -> Native:
 
 @intrinsic(prefer_literal=True)
 def _body(_: Any, digest: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    graph = _GRAPHS[digest.literal_value]
+    graph, lanes = _GRAPHS[digest.literal_value]
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        (emit_span if graph.operands else _emit_advance)(builder, graph, *args[1:])
+        if graph.operands:
+            emit_span(builder, graph, lanes, *args[1:])
+        else:
+            _emit_advance(builder, graph, *args[1:])
         return WORD(0)
 
     return types.int64(digest, a, b, c, d), build

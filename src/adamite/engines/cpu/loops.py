@@ -27,14 +27,14 @@ def word_at(builder: Any, address: Any, index: int, kind: Any = WORD) -> Any:
 
 
 def emit_span(
-    builder: Any, graph: Graph, table: Any, first: Any, count: Any, uniforms: Any
+    builder: Any, graph: Graph, lanes: int, table: Any, first: Any, count: Any, uniforms: Any
 ) -> None:
     """Run `count` elements from element `first` of the operands whose addresses are in `table`.
 
     A last, partial unit is copied to the stack and back. So no access passes the end of an
     array, and every element goes through the same instructions.
     """
-    loop = _Loop(builder.module, graph)
+    loop = _Loop(builder.module, graph, lanes)
     whole = builder.and_(count, WORD(-loop.unit))
     bases = [builder.load(word_at(builder, table, k)) for k in range(len(graph.operands))]
 
@@ -77,12 +77,13 @@ def _scratch(builder: Any, kind: Any, count: int) -> Any:
 class _Loop:
     """The function `(first, count, uniforms, *addresses)`, for a whole number of units."""
 
-    def __init__(self, module: Any, graph: Graph) -> None:
+    def __init__(self, module: Any, graph: Graph, lanes: int) -> None:
+        self._lanes = lanes
         kind = ir.FunctionType(ir.VoidType(), [WORD] * (3 + len(graph.operands)))
         self.function = ir.Function(module, kind, module.get_unique_name("units"))
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
-        self.unit = BLOCK if any(operand.per_block for operand in graph.operands) else LANES
+        self.unit = BLOCK if any(operand.per_block for operand in graph.operands) else self._lanes
 
         self._graph, self._nodes = graph, graph.nodes
         self._builder = ir.IRBuilder(self.function.append_basic_block())
@@ -110,21 +111,20 @@ class _Loop:
             home.update((node.index, stage) for node in nodes)
             self._passes.append(nodes)
         self._spills = {
-            arg.index: _scratch(self._builder, self._spill_type(arg), self.unit // LANES)
+            arg.index: _scratch(self._builder, self._spill_type(arg), self.unit // self._lanes)
             for stage, nodes in enumerate(self._passes)
             for node in nodes
             for arg in node.args
             if home.get(arg.index, stage) < stage
         }
 
-    @staticmethod
-    def _spill_type(node: Node) -> Any:
-        return vector_of(TYPES[node.dtype], LANES)
+    def _spill_type(self, node: Node) -> Any:
+        return vector_of(TYPES[node.dtype], self._lanes)
 
     def _emit(self, count: Any) -> None:
         b = self._builder
         self._emit_scalars([n for n in self._nodes if n.varies == Varies.BY_CALL], None)
-        zeros = ir.Constant(vector_of(_FLOAT64, LANES), None)
+        zeros = ir.Constant(vector_of(_FLOAT64, self._lanes), None)
         self._total = cgutils.alloca_once_value(b, zeros)
         with cgutils.for_range_slice(b, WORD(0), count, WORD(self.unit)) as (start, _):
             of_block = [node for node in self._nodes if node.varies == Varies.BY_BLOCK]
@@ -137,7 +137,7 @@ class _Loop:
         if "total" in self._graph.outputs:
             cell = word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
             total, sums = b.load(cell), b.load(self._total)
-            for lane in range(LANES):
+            for lane in range(self._lanes):
                 total = b.fadd(total, b.extract_element(sums, WORD(lane)))
             b.store(total, cell)
         b.ret_void()
@@ -161,11 +161,11 @@ class _Loop:
                 name, identity = (
                     ("smax", -(2**31)) if node.op == "block_max" else ("smin", 2**31 - 1)
                 )
-                best = cgutils.alloca_once_value(b, splat(b, TYPES["int32"](identity), LANES))
+                best = cgutils.alloca_once_value(b, splat(b, TYPES["int32"](identity), self._lanes))
                 reductions.append((node, name, best))
 
-        with cgutils.for_range(b, WORD(self.unit // LANES)) as loop:
-            offset = b.add(start, b.mul(loop.index, WORD(LANES)))
+        with cgutils.for_range(b, WORD(self.unit // self._lanes)) as loop:
+            offset = b.add(start, b.mul(loop.index, WORD(self._lanes)))
             self._prefetch(stage, offset)
             values = self._emit_vectors(self._passes[stage], offset, loop.index)
             for node, name, best in reductions:
@@ -175,7 +175,7 @@ class _Loop:
                     total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
                     b.store(total, self._total)
                 elif node.varies == Varies.BY_ELEMENT and self._stage[node.index] == stage:
-                    self._store(name, values[node.index], offset, LANES)
+                    self._store(name, values[node.index], offset, self._lanes)
 
         for node, name, best in reductions:
             args, result = [b.load(best)], TYPES["int32"]
@@ -188,12 +188,12 @@ class _Loop:
                 if arg.index not in values:
                     values[arg.index] = b.load(b.gep(self._spills[arg.index], [turn]))
             if node.op == "load":
-                value = self._load(node.detail, offset, LANES)
+                value = self._load(node.detail, offset, self._lanes)
             elif node.op == "position":
-                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), LANES)
-                value = b.add(base, ir.Constant(base.type, list(range(LANES))))
+                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), self._lanes)
+                value = b.add(base, ir.Constant(base.type, list(range(self._lanes))))
             else:
-                value = emit(b, node, [values[arg.index] for arg in node.args], LANES)
+                value = emit(b, node, [values[arg.index] for arg in node.args], self._lanes)
             values[node.index] = value
             if node.index in self._spills:
                 b.store(value, b.gep(self._spills[node.index], [turn]))
@@ -205,7 +205,7 @@ class _Loop:
         ahead = self._builder.add(offset, WORD(_PREFETCH_AHEAD))
         for operand, base in streams[stage :: len(self._passes)]:
             address = _element(self._builder, base, operand, ahead)
-            for line in range(0, LANES * ITEMSIZE[operand.dtype], 64):
+            for line in range(0, self._lanes * ITEMSIZE[operand.dtype], 64):
                 emit_prefetch(self._builder, self._builder.add(address, WORD(line)))
 
     def _pointer(self, name: str, offset: Any, lanes: int) -> tuple[Any, str]:

@@ -95,7 +95,7 @@ def _tile(graph: Graph, whole: bool) -> list[str]:
     def read(node: Node) -> str:
         if node.op == "position":
             return "start.to(tl.int32) + element"
-        operand, pointer, mask = places[node.detail]
+        _, pointer, mask = places[node.detail]
         return f"tl.load({pointer}{mask}{mask and ', other=0'}).to(tl.{node.dtype})"
 
     lines += _assignments((n for n in graph.nodes if n.varies != Varies.BY_CALL), read)

@@ -1,0 +1,39 @@
+# Each target installs what it needs into .venv, at the versions in requirements/.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench claims test-gpu bench-gpu
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/digits.py out/digits.png
+
+test: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# `make bench SUITES="adamw formats"` runs only those. DeepSpeed finds ninja on PATH.
+bench: $(VENV)/bench.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(SUITES)
+
+claims: $(VENV)/test.installed
+	$(BIN)/python -m claims $(CLAIMS)
+
+# These two install nothing: they use the torch, Triton, Numba and pytest that PYTHON has.
+GPU_TESTS := rules layouts sparse around_the_step formats triton
+
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
+	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu $(GPU_TESTS:%=tests/test_%.py)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
+	DS_BUILD_OPS=0 $(BIN)/pip install -q -c requirements/versions.txt -r requirements/$*.txt -e .
+	touch $@

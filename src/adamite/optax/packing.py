@@ -1,0 +1,79 @@
+"""Joins small leaves, as a jitted call costs microseconds for each array that it takes or gives."""
+
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adamite.optax.transformation import State, Transformation, Tree
+
+_LARGEST_PACKED = 16384
+
+
+class _Packing:
+    """Packs trees like `model` as (large leaves, {dtype: all small leaves of that dtype})."""
+
+    def __init__(self, model: Tree) -> None:
+        leaves, self._tree = jax.tree.flatten(model)
+        self._shapes = [jnp.shape(leaf) for leaf in leaves]
+        self._large: list[int] = []
+        self._small: dict[str, list[int]] = {}
+        for index, leaf in enumerate(leaves):
+            if jnp.size(leaf) > _LARGEST_PACKED:
+                self._large.append(index)
+            else:
+                self._small.setdefault(jnp.result_type(leaf).name, []).append(index)
+
+    def pack(self, tree: Tree) -> Tree:
+        leaves = self._tree.flatten_up_to(tree)
+        for index, (leaf, shape) in enumerate(zip(leaves, self._shapes, strict=True)):
+            if jnp.shape(leaf) != shape:
+                raise ValueError(
+                    f"leaf {index} has shape {shape}, but its gradient {jnp.shape(leaf)}"
+                )
+        small = self._small.items()
+        joined = {k: jnp.concatenate([jnp.ravel(leaves[i]) for i in part]) for k, part in small}
+        return [leaves[index] for index in self._large], joined
+
+    def unpack(self, packed: Tree) -> Tree:
+        leaves = dict(zip(self._large, packed[0], strict=True))
+        for dtype, part in self._small.items():
+            ends = list(accumulate(prod(self._shapes[index]) for index in part))
+            leaves.update(zip(part, jnp.split(packed[1][dtype], ends[:-1]), strict=True))
+        return self._tree.unflatten(
+            leaves[i].reshape(shape) for i, shape in enumerate(self._shapes)
+        )
+
+
+class _Packed:
+    def __init__(self, inner: Transformation) -> None:
+        self._inner = inner
+
+    def init(self, params: Tree) -> State:
+        return self._inner.init(_Packing(params).pack(params))
+
+    def update(
+        self, updates: Tree, state: State, params: Tree = None, **_: Any
+    ) -> tuple[Tree, State]:
+        packing = _Packing(updates if params is None else params)
+        weights = None if params is None else packing.pack(params)
+        updates, state = self._inner.update(packing.pack(updates), state, weights)
+        return packing.unpack(updates), state
+
+    def step(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+        packing = _Packing(params)
+        params, state = self._inner.step(packing.pack(grads), state, packing.pack(params))
+        return packing.unpack(params), state
+
+
+def packed(tx: Transformation) -> Transformation:
+    """`tx` with the state of all small leaves in one array, which is faster when there are many.
+
+    The state no longer has the parameters' structure, so it cannot be masked or sharded by leaf.
+    """
+    if not isinstance(tx, Transformation) or getattr(tx.update.__self__, "mask", None) is not None:
+        raise ValueError("packed takes one of adamite.optax's own optimizers, without a mask")
+    wrapper = _Packed(tx)
+    return Transformation(wrapper.init, wrapper.update)
