@@ -1,9 +1,9 @@
 """Runs the suites named on the command line, or all of them."""
 
 import argparse
-from statistics import geometric_mean
+from pathlib import Path
 
-from benchmarks import accuracy, contenders, fitting, processes, steps, timing
+from benchmarks import accuracy, contenders, fitting, processes, results, steps, sweep, timing
 
 SUITES = [
     steps.adamw,
@@ -15,8 +15,13 @@ SUITES = [
     steps.formats,
     fitting.jax_steps,
     fitting.minimize,
-    processes.training,
     processes.sharded,
+    sweep.grid,
+    sweep.sizes,
+    sweep.layouts,
+    sweep.chores,
+    sweep.conditions,
+    processes.training,
     processes.first_step,
     processes.memory,
     accuracy.step_error,
@@ -24,7 +29,7 @@ SUITES = [
 ]
 
 parser = argparse.ArgumentParser(
-    epilog="\n".join(f"{suite.__name__:10} {suite.__doc__}" for suite in SUITES),
+    epilog="\n".join(f"{suite.__name__:11} {suite.__doc__}" for suite in SUITES),
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("suites", nargs="*")
@@ -32,11 +37,12 @@ chosen = parser.parse_args().suites
 if unknown := set(chosen) - {suite.__name__ for suite in SUITES}:
     parser.error(f"no such suite: {', '.join(sorted(unknown))}")
 
+out = Path("out/bench")
 for suite in SUITES:
     if not chosen or suite.__name__ in chosen:
         print(f"\n## {suite.__doc__}", flush=True)
         suite()
+        results.save(out, suite.__name__, timing.ROWS)
+        timing.ROWS.clear()
         contenders.forget_gradients()
-if timing.RATIOS:
-    mean, worst = geometric_mean(timing.RATIOS), min(timing.RATIOS)
-    print(f"\n{len(timing.RATIOS)} rows: {mean:.2f}x the fastest peer, and {worst:.2f}x at worst")
+results.summarise(out)

@@ -48,8 +48,8 @@ def race(contenders, rounds=_ROUNDS, burst=_BURST_SECONDS):
     return {name: median(times) for name, times in samples.items()}
 
 
-RATIOS = []
-"""Our speed over the fastest peer's, for each row so far."""
+ROWS = []
+"""Each row so far that counts, with our speed over the fastest peer's."""
 
 
 def report(title, seconds, references=("stream",), counted=True):
@@ -61,6 +61,8 @@ def report(title, seconds, references=("stream",), counted=True):
         fastest = min(peers, key=peers.get)
         line += f", {peers[fastest] / ours:.2f}x {fastest}"
         if counted:
-            RATIOS.append(peers[fastest] / ours)
+            ROWS.append(
+                {"title": title, "seconds": ours, "peer": fastest, "ratio": peers[fastest] / ours}
+            )
     others = (f"{k} {v * 1e3:.4g} ({v / ours:.2f}x)" for k, v in seconds.items() if k != "adamite")
     print(f"{line}\n    {'; '.join(others)}", flush=True)

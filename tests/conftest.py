@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -7,6 +8,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from table import ON_DEVICE, RUNS
+
+with suppress(ImportError):  # the GPU tests do without it
+    from hypothesis import settings
+
+    seeded = settings(derandomize=True, deadline=None, database=None)
+    settings.register_profile("long", seeded, max_examples=3000)
+    settings.register_profile("quick", seeded, max_examples=60)
+    settings.load_profile("quick")
 
 # Programs that tests start in processes of their own.
 collect_ignore = ["ranks.py", "torch_table.py", "triton_compile.py"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from table import RUNS, Oracle, TorchRun, present, sparse
 from torch.testing import assert_close
@@ -14,10 +14,7 @@ from adamite.numpy.host import HOST as xp
 from adamite.ops import Slot
 from adamite.program import noise_at
 
-quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
-
-@quick
 @given(
     shape=st.lists(st.integers(1, 23), min_size=1, max_size=4),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
@@ -46,7 +43,6 @@ def test_guard_cells_survive(shape, dtype, bits, front_end, data):
     assert (memory == 7).all()
 
 
-@quick
 @given(
     shape=st.lists(st.integers(1, 40), min_size=1, max_size=3),
     lazy=st.booleans(),
@@ -72,7 +68,6 @@ SQUARE = Slot("v", squared=True)
 SLOTS = (SQUARE, Slot("m", signed=True, bounded_by=SQUARE), Slot("b", signed=True))
 
 
-@quick
 @given(
     format=st.sampled_from([Blocks(), Floats("bfloat16")]),
     octaves=st.sampled_from([0.01, 1, 10, 40, 100]),

@@ -52,6 +52,10 @@ class Host(ArrayOps):
     def view(self, x: Array, name: str) -> View: ...
 
     @abstractmethod
+    def dtype(self, x: Array) -> str:
+        """The dtype that `view` would give."""
+
+    @abstractmethod
     def is_sparse(self, gradient: Array) -> bool: ...
 
     @abstractmethod
@@ -83,6 +87,13 @@ class Host(ArrayOps):
 
     @abstractmethod
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch: ...
+
+    def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        """As `zeros`, for an array that is about to be filled."""
+        return self.zeros(shape, dtype, order, like)
+
+    def is_writable(self, x: Array) -> bool:
+        return True
 
     def assign(self, parameter: Array, values: Array) -> None:
         parameter[...] = values

@@ -115,14 +115,14 @@ class Keeper:
                 raise ValueError(f"{self.name}: its state has no {key!r}")
         for key in self.program.scalars.keys() & entry.keys():
             value = entry[key]
-            if not hasattr(value, "__float__") or np.prod(getattr(value, "shape", 1)) != 1:
+            if not hasattr(value, "__float__") or prod(getattr(value, "shape", ())) != 1:
                 raise ValueError(f"{self.name}: its {key!r} must be one number, not {value!r}")
             if complete and not 0 <= float(value) < float("inf"):
                 raise ValueError(f"{self.name}: its {key!r} is {float(value)}")
 
     def order(self, entry: Mapping[str, Any]) -> Dims:
         """The order in which elements are numbered: that of their blocks, or of memory."""
-        if not any(key.endswith("_codes") for key in entry if isinstance(key, str)):
+        if not _has_codes(entry):
             return self.view.order
         natural = tuple(range(len(self.view.shape)))
         order = tuple(int(dim) for dim in entry.get("dim_order", natural))
@@ -149,7 +149,9 @@ class Keeper:
             reusable = value is own.get(key) and host.is_scalar(value, self.parameter)
             new[key] = value if reusable else host.scalar(value, self.parameter)
 
-        if self._formats(entry) != dict.fromkeys(rule.slots, _plain(program.format)):
+        wanted = dict.fromkeys(rule.slots, _plain(program.format))
+        # Zero bytes mean zero in every format, so most new state needs no encoding.
+        if self._formats(entry) != wanted if entry else any(self._initial().values()):
             for slot in rule.slots:
                 for key in (slot.name, *(operand.name for operand in _BLOCKS.operands(slot))):
                     new.pop(key, None)
@@ -169,44 +171,45 @@ class Keeper:
 
         new.pop("dim_order", None)
         new.pop("format_version", None)
-        if any(str(key).endswith("_codes") for key in new) and order != tuple(sorted(order)):
+        if order != tuple(sorted(order)) and _has_codes(new):
             new["dim_order"] = order
         if program.residual_bits or program.averaged or (program.format.stochastic and rule.slots):
             new["format_version"] = FORMAT_VERSION
         return new
 
+    def _initial(self) -> dict[str, float]:
+        slots = self.program.rule.slots
+        return {slot.name: float(self.options.get(slot.initial or "", 0)) for slot in slots}
+
     def _formats(self, entry: Mapping[str, Any]) -> dict[Slot, Format]:
         """The format of each slot that is there."""
         return {
-            slot: _BLOCKS if _is_blocked(entry, slot) else Floats(self._dtype(entry[slot.name]))
+            slot: _BLOCKS if _is_blocked(entry, slot) else Floats(self.host.dtype(entry[slot.name]))
             for slot in self.program.rule.slots
             if _is_blocked(entry, slot) or entry.get(slot.name) is not None
         }
 
-    def _dtype(self, x: Array) -> str:
-        return self.host.view(x, self.name).dtype
-
     def _serves(self, x: Array, own: Mapping[str, Any], operand: Operand) -> bool:
-        if x is not own.get(operand.name):
+        if x is not own.get(operand.name) or not self.host.is_writable(x):
             return False
         view = self.host.view(x, self.name)
         placed = view.contiguous or not operand.per_block
         return placed and (view.dtype, view.device) == (operand.dtype, self.view.device)
 
-    def _zeros(self, operand: Operand, order: Dims) -> Array:
-        shape = self._shape(operand, order)
+    def _allocate(self, operand: Operand, order: Dims, zeroed: bool = True) -> Array:
+        host, shape = self.host, self._shape(operand, order)
+        make = host.zeros if zeroed else host.empty
         if operand.per_block or _is_codes(operand):
-            zeros = self.host.zeros(shape, operand.dtype, tuple(range(len(shape))), self.parameter)
-            return self.host.spread(zeros, self.parameter)
-        zeros = self.host.zeros(shape, operand.dtype, order, self.parameter)
-        return self.host.as_parameter(zeros, self.parameter)
+            natural = tuple(range(len(shape)))
+            return host.spread(make(shape, operand.dtype, natural, self.parameter), self.parameter)
+        return host.as_parameter(make(shape, operand.dtype, order, self.parameter), self.parameter)
 
     def _recreate(self, operand: Operand, source: Array, order: Dims) -> Array:
-        host, target = self.host, self._zeros(operand, order)
+        host, target = self.host, self._allocate(operand, order, zeroed=source is None)
         if source is None:
             return target
         source = host.beside(host.real(source), self.parameter)
-        if operand.name == "residual" and self._dtype(source) != operand.dtype:
+        if operand.name == "residual" and self.host.dtype(source) != operand.dtype:
             source = host.cast(source, "int16")
             source = source << 8 if operand.dtype == "int16" else source >> 8
         host.real(target)[...] = source
@@ -222,11 +225,8 @@ class Keeper:
     ) -> dict[str, Array]:
         host, slots = self.host, program.rule.slots
         operands = [operand for slot in slots for operand in program.format.operands(slot)]
-        new = {operand.name: self._zeros(operand, order) for operand in operands}
-        initial = {slot.name: float(self.options.get(slot.initial or "", 0)) for slot in slots}
-        if not self._formats(entry) and not any(initial.values()):
-            return new  # zero bytes mean zero in every format
-
+        new = {operand.name: self._allocate(operand, order) for operand in operands}
+        initial = self._initial()
         targets = {o.name: self._flat(new[o.name], o, order) for o in operands}
         for start, length, values in self._decoded(entry, order):
             position = host.positions(start, length, self.parameter)
@@ -300,6 +300,10 @@ def _plain(format: Format) -> Format:
 
 def _is_blocked(entry: Mapping[str, Any], slot: Slot) -> bool:
     return f"{slot.name}_codes" in entry
+
+
+def _has_codes(entry: Mapping[str, Any]) -> bool:
+    return any(str(key).endswith("_codes") for key in entry)
 
 
 def _is_codes(operand: Operand) -> bool:

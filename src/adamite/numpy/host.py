@@ -17,7 +17,7 @@ _REAL = {"complex64": "float32", "complex128": "float64"}
 _COMPLEX = {real: whole for whole, real in _REAL.items()}
 # bfloat16 state is kept as its bits: that needs no ml_dtypes, and survives np.savez.
 _STORED_AS = {"bfloat16": "uint16"}
-_MEANS = {"uint16": "bfloat16"}
+_MEANS = {"uint16": "bfloat16", **_REAL}
 _CACHE_LINE = 64
 
 
@@ -73,7 +73,9 @@ class NumpyHost(Host):
                 f"{name} is {parameter.dtype}, but must be float64, float32, float16, bfloat16, "
                 "complex128 or complex64"
             )
-        return self.view(parameter, name, written=True)
+        if not self.is_writable(parameter):
+            raise ValueError(f"{name} is read-only")
+        return self.view(parameter, name)
 
     def gradient(self, gradient: Array, parameter: Array, name: str) -> Array:
         if _is_masked(gradient):
@@ -102,16 +104,20 @@ class NumpyHost(Host):
             check_indices(gradient.coords, parameter.shape, name)
         return gradient
 
-    def view(self, x: Array, name: str, written: bool = False) -> View:
+    def view(self, x: Array, name: str) -> View:
         if not isinstance(x, np.ndarray):
             raise TypeError(f"{name} is a {type(x).__name__}, not an array")
-        if written and not x.flags.writeable:
-            raise ValueError(f"{name} is read-only")
         if not x.dtype.isnative:
             raise TypeError(f"{name} is {x.dtype}, which is not in this machine's byte order")
         x = self.real(x)
-        dtype = _name(x.dtype)
-        return View(x.ctypes.data, x.shape, x.strides, _MEANS.get(dtype, dtype), "cpu")
+        return View(x.ctypes.data, x.shape, x.strides, self.dtype(x), "cpu")
+
+    def dtype(self, x: Array) -> str:
+        name = _name(x.dtype)
+        return _MEANS.get(name, name)
+
+    def is_writable(self, x: Array) -> bool:
+        return bool(x.flags.writeable)
 
     def is_sparse(self, gradient: Array) -> bool:
         scipy_sparse = sys.modules.get("scipy.sparse")

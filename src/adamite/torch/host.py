@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 
 import numpy as np
@@ -16,7 +16,7 @@ from adamite.engines.cpu.batch import CpuBatch
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
 from adamite.torch import sharded
-from adamite.torch.ops import TorchOps, has_float64
+from adamite.torch.ops import TorchOps, has_float64, real_name
 
 _DLPACK_MAJOR = 1
 _DESCRIBE_TENSOR = 5  # the word of DLPackExchangeAPI that holds dltensor_from_py_object_no_sync
@@ -41,6 +41,16 @@ def _has_memory(x: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes that its strides point at."""
     plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
+
+
+@lru_cache(maxsize=4096)
+def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[tuple[Dims, Dims, str], int]:
+    """A view's shape, strides and dtype, and how many bytes it spans."""
+    shape, strides = tuple(shape), tuple(dtype.itemsize * stride for stride in strides)
+    span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if dtype.is_complex:
+        shape, strides = (*shape, 2), (*strides, dtype.itemsize // 2)
+    return (shape, strides, real_name(dtype)), span * (0 not in shape)
 
 
 @cache
@@ -102,22 +112,15 @@ class TorchHost(TorchOps, Host):
             raise TypeError(f"{name} must be a dense tensor, not {x.layout}")
         if x.is_conj() or x.is_neg():
             raise ValueError(f"{name} is a lazily conjugated or negated view. Resolve it first")
-        size = x.element_size()
-        shape, strides = tuple(x.shape), tuple([size * stride for stride in x.stride()])
-        if x.is_complex():
-            shape, strides = (*shape, 2), (*strides, size // 2)
-        dtype, device = self.dtype(x), "cpu" if x.is_cpu else str(x.device)
+        geometry, span = _geometry(x.shape, x.stride(), x.dtype)
+        device = "cpu" if x.is_cpu else str(x.device)
         if not _has_memory(x):
-            return View(0, shape, strides, dtype, device)
-        view = View(x.data_ptr(), shape, strides, dtype, device)
-        last = sum(
-            [(length - 1) * stride for length, stride in zip(x.shape, strides, strict=False)]
-        )
-        if x.numel() and (x.storage_offset() + 1) * size + last > x.untyped_storage().nbytes():
+            return View(0, *geometry, device)
+        if span and x.storage_offset() * x.itemsize + span > x.untyped_storage().nbytes():
             raise ValueError(
                 f"{name} reaches past the end of its storage, which was freed or shrunk"
             )
-        return view
+        return View(x.data_ptr(), *geometry, device)
 
     def is_sparse(self, gradient: Array) -> bool:
         return bool(gradient.is_sparse)
@@ -130,8 +133,10 @@ class TorchHost(TorchOps, Host):
         return Sparse(indices, np.from_dlpack(values))
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        kind = getattr(torch, dtype)
-        return torch.empty_permuted(shape, order, dtype=kind, device=like.device).zero_()
+        return self.empty(shape, dtype, order, like).zero_()
+
+    def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):
@@ -180,6 +185,8 @@ class TorchHost(TorchOps, Host):
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
     def check_placement(self, x: Array, parameter: Array, name: str) -> None:
+        if type(x) is Tensor and type(parameter) in (Tensor, torch.nn.Parameter) and _has_memory(x):
+            return
         sharded.check_placement(x, parameter, name)
         # A subclass with no memory of its own has no address for a kernel to use.
         if not _has_memory(sharded.local(x)) and _has_memory(sharded.local(parameter)):

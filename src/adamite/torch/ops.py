@@ -1,7 +1,7 @@
 """`Ops` on torch tensors, for the array engine."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from math import hypot
 
 import torch
@@ -13,6 +13,11 @@ from adamite.ops import Array
 from adamite.torch.sharded import local
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
+
+
+@cache
+def real_name(dtype: torch.dtype) -> str:
+    return _REAL.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def has_float64(x: Tensor) -> bool:
@@ -53,7 +58,7 @@ class TorchOps(ArrayOps):
         return torch.arange(start, stop, device=like.device).to(torch.int32)
 
     def dtype(self, x: Tensor) -> str:
-        return _REAL.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+        return real_name(x.dtype)
 
     def copy(self, x: Array) -> Array:
         return x.clone()
@@ -63,9 +68,11 @@ class TorchOps(ArrayOps):
 
     def number(self, value: Array, like: Tensor) -> Tensor:
         """A float64 scalar that can meet `like`."""
-        device = like.device if has_float64(like) else "cpu"
+        device = like.device if has_float64(like) else torch.device("cpu")
         if isinstance(value, Tensor):
-            return value.reshape(()).to(device).to(torch.float64)
+            if value.dim() or value.device != device:
+                value = value.reshape(()).to(device)
+            return value.double()
         return torch.full((), value, dtype=torch.float64, device=device)
 
     def capturing(self) -> bool:

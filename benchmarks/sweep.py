@@ -1,0 +1,222 @@
+"""A sweep over rules, formats, sizes, layouts and conditions, to find the worst rows."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import product
+
+import torch
+
+import adamite
+import adamite.optax
+import adamite.torch
+from benchmarks.contenders import forget_gradients, in_jax, in_numpy, in_torch, scikit_learn
+from benchmarks.timing import ROWS, Contender, race, report
+
+RULES = {
+    "Adam": {},
+    "AdamW": {},
+    "Adamax": {},
+    "NAdam": {},
+    "RAdam": {},
+    "Adagrad": {},
+    "RMSprop": {},
+    "SGD": {"momentum": 0.9},
+}
+MIXED = [(1237, 771), (771,), (97, 65, 3, 3), (97,), (3001, 129), (13,)] * 8
+"""48 tensors of odd sizes, 11M weights."""
+
+
+def _peers(name, make):
+    """torch's fastest mode is fused where it has one, and otherwise its loop or foreach."""
+    cls = getattr(torch.optim, name)
+    if name in ("Adam", "AdamW", "Adagrad", "SGD"):
+        return {"torch fused": make(cls, fused=True)}
+    return {"torch": make(cls), "torch foreach": make(cls, foreach=True)}
+
+
+def _row(title, ours, peers):
+    report(title, race({"adamite": ours} | peers, rounds=5, burst=0.02))
+
+
+def grid():
+    """Each optimizer x dtype x state_bits on 48 tensors of odd sizes, beside torch's fastest."""
+    dtypes = {"float64": [None], "float32": [32, 16, 8], "bfloat16": [16, 8], "float16": [16, 8]}
+    for (name, options), (kind, widths) in product(RULES.items(), dtypes.items()):
+        common = options | {"dtype": getattr(torch, kind)}
+        peers = _peers(name, lambda cls, **mode: in_torch(MIXED, cls, **common, **mode))  # noqa: B023
+        ours = {
+            b: in_torch(MIXED, getattr(adamite.torch, name), state_bits=b, **common) for b in widths
+        }
+        seconds = race(ours | peers, rounds=5, burst=0.02)
+        for bits in widths:
+            row = {"adamite": seconds[bits]} | {peer: seconds[peer] for peer in peers}
+            report(f"{name}, {kind}, {bits or 64}-bit state", row)
+
+
+def sizes():
+    """From 10 weights to 500M, and from 1 tensor to 10,000, through each front end."""
+    import optax
+
+    cases = [
+        (1, 10),
+        (1, 3001),
+        (1, 100_003),
+        (7, 140_001),
+        (100, 37),
+        (10_000, 101),
+        (30, 1_000_003),
+    ]
+    for count, size in [*cases, (5, 100_000_007)]:
+        shapes, title = [(size,)] * count, f"{count:,} x {size:,}"
+        peers = {"torch fused": in_torch(shapes, torch.optim.AdamW, fused=True)}
+        _row(f"AdamW, {title}", in_torch(shapes, adamite.torch.AdamW), peers)
+        del peers
+        if count * size < 10**8:
+            ours = in_numpy(shapes, lambda parameters: adamite.Adam(parameters).step)
+            _row(f"NumPy Adam, {title}", ours, {"scikit-learn": scikit_learn(shapes)})
+        if count * size < 10**8 and count <= 100:
+            tx, peers = adamite.optax.adamw(1e-3), {"optax": in_jax(shapes, optax.adamw(1e-3))}
+            _row(f"JAX step, {title}", in_jax(shapes, tx, tx.step), peers)
+        forget_gradients()
+
+
+def _arranged(cls, weights, gradient=torch.randn_like, groups=False, missing=False, **options):
+    params = [torch.nn.Parameter(w) for w in weights()]
+    sources = [gradient(p.detach()) for p in params]
+    opt = cls([{"params": [p]} for p in params] if groups else params, **options)
+
+    def before():
+        for parameter, source, dice in zip(params, sources, torch.rand(len(params)), strict=True):
+            parameter.grad = None if missing and dice < 0.3 else source.clone()
+        for group in opt.param_groups:
+            group["lr"] *= 0.9999
+
+    return Contender(opt.step, before, opt.zero_grad)
+
+
+def layouts():
+    """Other layouts and groupings. Where torch's fused is wrong, the peers are its other modes."""
+
+    def convolutions():
+        return [
+            torch.randn(250, 130, 3, 3).to(memory_format=torch.channels_last) for _ in range(30)
+        ]
+
+    def small():
+        return [torch.randn(301) for _ in range(300)]
+
+    def contiguous(x):
+        return torch.randn(x.shape)
+
+    cases = {
+        "channels_last": (True, {"weights": convolutions}),
+        "channels_last, contiguous gradients": (
+            False,
+            {"weights": convolutions, "gradient": contiguous},
+        ),
+        "column slices": (
+            False,
+            {"weights": lambda: [torch.randn(999, 1500)[:, :777] for _ in range(9)]},
+        ),
+        "every other element": (
+            False,
+            {"weights": lambda: [torch.randn(2_000_001)[::2] for _ in range(5)]},
+        ),
+        "transposed gradients": (
+            False,
+            {
+                "weights": lambda: [torch.randn(1024, 1000).t() for _ in range(8)],
+                "gradient": contiguous,
+            },
+        ),
+        "a group for each parameter": (True, {"weights": small, "groups": True}),
+        "30% of gradients missing": (True, {"weights": small, "missing": True}),
+    }
+    for title, (fused_is_right, case) in cases.items():
+        modes = {"fused": True} if fused_is_right else {"foreach": True}
+        peers = {f"torch {next(iter(modes))}": _arranged(torch.optim.AdamW, **case, **modes)}
+        if not fused_is_right:
+            peers["torch"] = _arranged(torch.optim.AdamW, **case)
+        _row(f"AdamW, {title}", _arranged(adamite.torch.AdamW, **case), peers)
+
+
+def _chores(cls, shapes, **options):
+    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    grads = [torch.randn(shape) for shape in shapes]
+
+    def give_gradients():
+        for parameter, gradient in zip(params, grads, strict=True):
+            parameter.grad = gradient
+
+    give_gradients()
+    source, opt = cls(params, **options), cls(params, **options)
+    source.step()
+    saved = source.state_dict()
+    return {
+        "zero_grad": Contender(source.zero_grad, give_gradients),
+        "construction": Contender(lambda: cls(params, **options)),
+        "construction and first step": Contender(
+            lambda: cls(params, **options).step(), give_gradients
+        ),
+        "state_dict": Contender(source.state_dict),
+        "load_state_dict": Contender(lambda: opt.load_state_dict(saved)),
+    }
+
+
+def chores():
+    """What is not the step, on 500 small tensors and on 48 larger ones."""
+    for title, shapes in {"500 small": [(301,)] * 500, "11M weights": MIXED}.items():
+        ours, theirs = (
+            _chores(adamite.torch.AdamW, shapes),
+            _chores(torch.optim.AdamW, shapes, fused=True),
+        )
+        for chore in ours:
+            _row(f"{chore}, {title}", ours[chore], {"torch fused": theirs[chore]})
+
+
+@contextmanager
+def _busy_neighbour():
+    neighbour = subprocess.Popen([sys.executable, "-c", "for _ in range(10**10): pass"])
+    try:
+        yield
+    finally:
+        neighbour.kill()
+        neighbour.wait()
+
+
+def _three_sizes(condition):
+    cases = {"3k weights": [(3001,)], "300 x 1,001": [(1001,)] * 300, "11M weights": MIXED}
+    for title, shapes in cases.items():
+        peers = {"torch fused": in_torch(shapes, torch.optim.AdamW, fused=True)}
+        _row(f"AdamW, {title}, {condition}", in_torch(shapes, adamite.torch.AdamW), peers)
+
+
+def conditions():
+    """One thread, a busy neighbouring core, and AVX2 alone for both libraries."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    _three_sizes("one thread")
+    torch.set_num_threads(threads)
+    with _busy_neighbour():
+        _three_sizes("busy neighbour")
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        avx2 = {
+            "NUMBA_CPU_NAME": "haswell",
+            "NUMBA_CPU_FEATURES": "+avx2,+fma",
+            "ATEN_CPU_CAPABILITY": "avx2",
+        }
+        command = [sys.executable, "-m", __name__]
+        done = subprocess.run(command, env=os.environ | avx2, stdout=subprocess.PIPE, check=True)
+        for row in json.loads(done.stdout.splitlines()[-1]):
+            report(
+                row["title"],
+                {"adamite": row["seconds"], row["peer"]: row["seconds"] * row["ratio"]},
+            )
+
+
+if __name__ == "__main__":
+    _three_sizes("AVX2")
+    print(json.dumps(ROWS))
