@@ -156,8 +156,9 @@ def _shards():
         }
         # One step a turn: new DTensors take longer to make, so bursts would differ in warmth.
         print(*race(contenders, rounds=41, burst=0).values())
+    sys.stdout.flush()
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 def sharded():

@@ -48,7 +48,7 @@ def sparse_features(figure):
     axes = figure.subplots()
     for label, rival in RIVALS.items():
         run = partial(_train, features, labels, *rival)
-        rate, losses = best_rate(label, run, half_decades(-2, 1.5))
+        rate, losses = best_rate(label, run, half_decades(-2, 2.5))
         axes.semilogy(range(1, EPOCHS + 1), losses, label=f"{label}, lr {rate:.2g}")
     axes.set(xlabel="epoch", ylabel="training loss")
     axes.legend()

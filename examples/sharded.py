@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/sharded.py out/sharded
 """
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -51,3 +52,4 @@ for step in range(first + 1, first + 51):
 
 dcp.save(checkpoint(step), checkpoint_id=folder)
 dist.destroy_process_group()
+time.sleep(1)  # gloo aborts if Python exits while its threads are still freeing tensors

@@ -316,4 +316,4 @@ if __name__ == "__main__":
         globals()[scenario]()
         print("passed", scenario, flush=True)
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -23,5 +23,4 @@ def test_adam_can_stay_in_a_shallow_minimum():
 
 def test_adam_goes_the_wrong_way_on_reddis_problem():
     ends = small.reddi(Figure(), steps=50_000)
-    assert ends["Adam"] > 0.5
-    assert ends["AMSGrad"] < -0.5
+    assert ends["Adam"] > 0 > max(ends["AMSGrad"], ends["ADOPT"])

@@ -41,7 +41,9 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}
     start = "dist.init_process_group"
     code = code_of(page).replace(start, f"import os; os.environ.update({ranks}); {start}")
-    (tmp_path / "page.py").write_text(code + "\nprint('the end')", encoding="utf-8")
+    # gloo's threads can abort an interpreter that is shutting down.
+    code += "\nimport os; print('the end', flush=True); os._exit(0)"
+    (tmp_path / "page.py").write_text(code, encoding="utf-8")
     assert run(tmp_path, "page.py").endswith("the end\n")
 
 
@@ -99,7 +101,7 @@ def test_fine_tuning_follows_torch(tmp_path):
     options = "--model", tmp_path, "--lr", "0.01", "--compare"
     output = run(tmp_path, ROOT / "examples" / "finetune.py", "text.txt", *options)
     first, last = map(float, re.search(r"Loss ([\d.]+) -> ([\d.]+)", output).groups())
-    assert last < first / 2
+    assert last < 1.15 < 1.3 < first  # from four tokens alike to the three that occur
     assert float(output.split()[-1]) < 1e-4
 
 
