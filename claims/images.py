@@ -98,7 +98,7 @@ def sensitivity(figure):
         losses = _losses(partial(_two_layers, 64), name, options, rate, 2000, every=100)
         return np.mean(losses[-4:])
 
-    figure.set_size_inches(11, 3.4)
+    figure.set_size_inches(11, 3.8)
     left, *grids = figure.subplots(1, 3)
     rates = half_decades(-4.5, 0)
     for label, (name, options) in tqdm([*RIVALS.items(), ("ADOPT", ("Adopt", {}))], leave=False):
@@ -106,15 +106,15 @@ def sensitivity(figure):
         left.semilogx(rates, np.nan_to_num(scores, nan=9), "o-", label=label, markersize=3)
         print(label, scores.round(3))
     left.set(xlabel="learning rate", ylabel="training loss", ylim=(0.3, 0.9))
-    left.legend(fontsize=7)
+    figure.legend(loc="outside lower left", ncols=5)
 
     betas = [0.5, 0.9, 0.99, 0.999]
     for axes, (title, name) in zip(grids, {"Adam": "Adam", "ADOPT": "Adopt"}.items(), strict=True):
         table = [[score(name, 3e-3, betas=(a, b)) for b in betas] for a in tqdm(betas, leave=False)]
-        print(title, np.round(table, 3), sep="\n")
-        axes.imshow(np.nan_to_num(table, nan=9), "Oranges", vmin=0.3, vmax=0.9, origin="lower")
+        print(title, np.fmin(table, 9).round(3), sep="\n")
+        axes.imshow(np.fmin(table, 0.9), "Oranges", vmin=0.3, vmax=1.3, origin="lower")
         for (row, column), value in np.ndenumerate(table):
             box = {"fill": False} if row == column else None
-            axes.text(column, row, f"{value:.3g}", ha="center", va="center", bbox=box, fontsize=8)
+            axes.text(column, row, f"{value:.3f}" if value < 2 else "diverges", ha="center", va="center", bbox=box, fontsize=8)
         axes.set_xticks(range(4), betas), axes.set_yticks(range(4), betas)
         axes.set(xlabel="β2", ylabel="β1", title=f"{title} at lr 0.003; β1 = β2 boxed")

@@ -86,7 +86,7 @@ def two_minima(figure):
         shares[label] = [np.mean(_surface(end)[0] < -2.5) for end in ends]
         right.semilogx(rates, shares[label], "o-", label=label, markersize=3)
         print(label, np.round(shares[label], 2))
-    for rate, colour in ((0.01, "C4"), (0.3, "C0")):
+    for rate, colour in ((0.01, "C4"), (1.0, "C0")):
         left.plot(*paths(*RIVALS["Adam"], rate)[:, 0].T, colour, label=f"Adam, lr {rate}")
     right.set(xlabel="learning rate", ylabel="share that ends in the deep well")
     left.legend(), right.legend()

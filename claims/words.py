@@ -32,12 +32,14 @@ def _train(features, labels, name, options, rate):
     rng, weights = np.random.default_rng(0), np.zeros((features.shape[1], len(PACKAGES)))
     opt, losses = getattr(adamite, name)(weights, lr=rate, **options), []
     truth = np.eye(len(PACKAGES))[labels]
+    # The training set is separable, so its loss would only reward ever larger rates.
+    test, train = np.split(rng.permutation(len(labels)), [len(labels) // 5])
     for _ in range(EPOCHS):
-        for batch in np.array_split(rng.permutation(len(labels)), len(labels) // BATCH):
+        for batch in np.array_split(rng.permutation(train), len(train) // BATCH):
             x = features[batch]
             error = np.exp(log_softmax(x @ weights, axis=1)) - truth[batch]
             opt.step(x.T @ type(x)(error / len(batch)))
-        losses.append(-(log_softmax(features @ weights, axis=1) * truth).sum(1).mean())
+        losses.append(-(log_softmax(features[test] @ weights, axis=1) * truth[test]).sum(1).mean())
     return losses
 
 
@@ -48,7 +50,7 @@ def sparse_features(figure):
     axes = figure.subplots()
     for label, rival in RIVALS.items():
         run = partial(_train, features, labels, *rival)
-        rate, losses = best_rate(label, run, half_decades(-2, 2.5))
-        axes.semilogy(range(1, EPOCHS + 1), losses, label=f"{label}, lr {rate:.2g}")
-    axes.set(xlabel="epoch", ylabel="training loss")
+        rate, losses = best_rate(label, run, half_decades(-3, 1), min)
+        axes.plot(range(1, EPOCHS + 1), losses, label=f"{label}, lr {rate:.2g}")
+    axes.set(xlabel="epoch", ylabel="held-out loss", ylim=(0.4, 0.8))
     axes.legend()
