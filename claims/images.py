@@ -115,6 +115,14 @@ def sensitivity(figure):
         axes.imshow(np.fmin(table, 0.9), "Oranges", vmin=0.3, vmax=1.3, origin="lower")
         for (row, column), value in np.ndenumerate(table):
             box = {"fill": False} if row == column else None
-            axes.text(column, row, f"{value:.3f}" if value < 2 else "diverges", ha="center", va="center", bbox=box, fontsize=8)
+            axes.text(
+                column,
+                row,
+                f"{value:.3f}" if value < 2 else "diverges",
+                ha="center",
+                va="center",
+                bbox=box,
+                fontsize=8,
+            )
         axes.set_xticks(range(4), betas), axes.set_yticks(range(4), betas)
         axes.set(xlabel="β2", ylabel="β1", title=f"{title} at lr 0.003; β1 = β2 boxed")

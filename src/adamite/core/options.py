@@ -1,6 +1,6 @@
 """Reads and checks a group's options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf, nextafter
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -146,12 +146,12 @@ def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
     return value and int(value)
 
 
-def check_agreement(first: Settings, other: Settings) -> None:
+def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
     for name in GLOBAL:
-        if getattr(first, name) != getattr(other, name):
+        if len(values := {float(group.get(name) or 0) for group in groups}) > 1:
             raise ValueError(
-                f"{name} applies to all groups at once, but one has {getattr(first, name)} and "
-                f"another {getattr(other, name)}. Pass it to the optimizer"
+                f"{name} applies to all groups at once, but they have {sorted(values)}. "
+                "Pass it to the optimizer"
             )
 
 

@@ -92,8 +92,7 @@ class Plan:
         numbers = np.zeros((len(groups), len(hyperparameters(rule))))
         self._watches = [_GroupWatch(rule, *pair) for pair in zip(groups, numbers, strict=True)]
         self.settings = self._watches[0].settings
-        for watch in self._watches:
-            options.check_agreement(self.settings, watch.settings)
+        options.check_agreement(groups)
         self._lists = [watch.params for watch in self._watches]
         self._members = list(members(groups))
         self.parameters = [parameter for _, parameter, _ in self._members]

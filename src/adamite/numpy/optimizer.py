@@ -72,8 +72,8 @@ class Optimizer(Shared):
         if schedule:
             group["lr"] = 0.0
         self.param_groups.append(group)
-        first, last = (options.read(self.rule, self.param_groups[i])[0] for i in (0, -1))
-        options.check_agreement(first, last)
+        options.read(self.rule, group)
+        options.check_agreement([self.param_groups[0], group])
         return group
 
     @property

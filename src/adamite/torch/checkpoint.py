@@ -31,8 +31,7 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     pairs = zip(optimizer.param_groups, saved_groups, strict=True)
     groups = [_merged(optimizer, index, *pair) for index, pair in enumerate(pairs)]
     settings = [options.read(optimizer.rule, group)[0] for group in groups]
-    for other in settings:
-        options.check_agreement(settings[0], other)
+    options.check_agreement(groups)
 
     ids, host, incoming = _saved_ids(groups, saved_groups), optimizer._stepper.host, []
     for index, parameter, name in members(groups):

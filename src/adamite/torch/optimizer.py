@@ -60,10 +60,11 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            settings, _ = options.read(self.rule, self.defaults | param_group)
-            self._check_partition(self.defaults | param_group)
-            for first in self.param_groups[:1]:
-                options.check_agreement(options.read(self.rule, first)[0], settings)
+            group = self.defaults | param_group
+            if len(param_group) > 1:  # the defaults alone have been checked
+                options.read(self.rule, group)
+            self._check_partition(group)
+            options.check_agreement([*self.param_groups[:1], group])
         super().add_param_group(param_group)
         if self._in_backward:
             try:

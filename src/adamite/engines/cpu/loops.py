@@ -18,6 +18,8 @@ from adamite.ops import BLOCK, ITEMSIZE, Operand
 # Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
 LANES = 32 if "+avx512f" in target_features() else 16
 _PREFETCH_AHEAD = 512  # elements
+_BLOCKS_TOGETHER = 4
+_REDUCERS = {"block_max": ("smax", -(2**31)), "block_min": ("smin", 2**31 - 1)}
 _FLOAT64 = TYPES["float64"]
 
 
@@ -78,18 +80,17 @@ class _Loop:
     """The function `(first, count, uniforms, *addresses)`, for a whole number of units."""
 
     def __init__(self, module: Any, graph: Graph, lanes: int) -> None:
-        self._lanes = lanes
         kind = ir.FunctionType(ir.VoidType(), [WORD] * (3 + len(graph.operands)))
         self.function = ir.Function(module, kind, module.get_unique_name("units"))
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
-        self.unit = BLOCK if any(operand.per_block for operand in graph.operands) else self._lanes
+        blocked = any(operand.per_block for operand in graph.operands)
+        self.unit, self._together = (BLOCK, _BLOCKS_TOGETHER) if blocked else (lanes, 1)
 
-        self._graph, self._nodes = graph, graph.nodes
+        self._graph, self._nodes, self._lanes = graph, graph.nodes, lanes
         self._builder = ir.IRBuilder(self.function.append_basic_block())
         self._first, count, self._uniforms, *addresses = self.function.args
         self._operands = {o.name: (o, a) for o, a in zip(graph.operands, addresses, strict=True)}
-        self._scalars: dict[int, Any] = {}
         self._stage: dict[int, int] = {}
         for node in self._nodes:
             latest = max((self._stage[arg.index] for arg in node.args), default=0)
@@ -98,10 +99,10 @@ class _Loop:
         self._emit(count)
 
     def _plan_passes(self) -> None:
-        """Give each elementwise node to the first pass that needs it."""
+        """Give each elementwise node to the first pass that needs it, and plan what passes keep."""
         roots = [*self._graph.outputs.values()]
         roots += [node.args[0] for node in self._nodes if node.op in REDUCTIONS]
-        # Every load comes before any store, as a gradient may be the weight itself.
+        # Every load comes before any store, which could overwrite it.
         roots += [node for node in self._nodes if node.op == "load"]
         home: dict[int, int] = {}
         self._passes: list[list[Node]] = []
@@ -110,30 +111,43 @@ class _Loop:
             nodes = ancestors(due, lambda n: n.varies != Varies.BY_ELEMENT or n.index in home)
             home.update((node.index, stage) for node in nodes)
             self._passes.append(nodes)
-        self._spills = {
-            arg.index: _scratch(self._builder, self._spill_type(arg), self.unit // self._lanes)
-            for stage, nodes in enumerate(self._passes)
-            for node in nodes
-            for arg in node.args
-            if home.get(arg.index, stage) < stage
-        }
 
-    def _spill_type(self, node: Node) -> Any:
-        return vector_of(TYPES[node.dtype], self._lanes)
+        self._kept: dict[int, Any] = {}
+        for node in self._nodes:
+            if node.varies == Varies.BY_BLOCK:
+                self._kept[node.index] = _scratch(self._builder, TYPES[node.dtype], self._together)
+            for arg in node.args:
+                if home.get(arg.index, len(self._passes)) < home.get(node.index, 0):
+                    kind, count = vector_of(TYPES[arg.dtype], self._lanes), self.unit // self._lanes
+                    self._kept[arg.index] = _scratch(self._builder, kind, count * self._together)
 
     def _emit(self, count: Any) -> None:
         b = self._builder
-        self._emit_scalars([n for n in self._nodes if n.varies == Varies.BY_CALL], None)
+        self._constants: dict[int, Any] = {}
+        for node in self._nodes:
+            if node.op == "uniform":
+                cell = word_at(b, self._uniforms, self._graph.uniforms.index(node.detail), _FLOAT64)
+                self._constants[node.index] = b.load(cell)
+            elif node.varies == Varies.BY_CALL:
+                args = [self._constants[arg.index] for arg in node.args]
+                self._constants[node.index] = emit(b, node, args, 1)
         zeros = ir.Constant(vector_of(_FLOAT64, self._lanes), None)
         self._total = cgutils.alloca_once_value(b, zeros)
-        with cgutils.for_range_slice(b, WORD(0), count, WORD(self.unit)) as (start, _):
-            of_block = [node for node in self._nodes if node.varies == Varies.BY_BLOCK]
-            for stage in range(len(self._passes)):
-                self._emit_scalars([n for n in of_block if self._stage[n.index] == stage], start)
-                self._emit_pass(stage, start)
-            for name, node in self._graph.outputs.items():
-                if node.varies == Varies.BY_BLOCK:
-                    self._store(name, self._scalars[node.index], start, 1)
+
+        stride = WORD(self.unit * self._together)
+        with cgutils.for_range_slice(b, WORD(0), count, stride) as (first, _):
+            left = b.udiv(b.sub(count, first), WORD(self.unit))
+            most = WORD(self._together)
+            units = (
+                b.select(b.icmp_signed("<", left, most), left, most) if self._together > 1 else most
+            )
+            # Each stage takes several blocks, so one's reduction overlaps the next one's pass.
+            for stage in range(-1, len(self._passes)):
+                with cgutils.for_range(b, units) as unit:
+                    start = b.add(first, b.mul(unit.index, WORD(self.unit)))
+                    reduced = self._emit_pass(stage, start, unit.index) if stage >= 0 else {}
+                    self._emit_block_values(stage + 1, start, unit.index, reduced)
+
         if "total" in self._graph.outputs:
             cell = word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
             total, sums = b.load(cell), b.load(self._total)
@@ -142,32 +156,46 @@ class _Loop:
             b.store(total, cell)
         b.ret_void()
 
-    def _emit_scalars(self, nodes: Sequence[Node], start: Any) -> None:
-        b, values = self._builder, self._scalars
+    def _recall(self, nodes: Sequence[Node], unit: Any) -> dict[int, Any]:
+        """The scalars that `nodes` may use."""
+        b, values = self._builder, dict(self._constants)
+        for arg in (arg for node in nodes for arg in node.args if arg.varies == Varies.BY_BLOCK):
+            values[arg.index] = b.load(b.gep(self._kept[arg.index], [unit]))
+        return values
+
+    def _emit_block_values(
+        self, stage: int, start: Any, unit: Any, reduced: dict[int, Any]
+    ) -> None:
+        b = self._builder
+        of_block = (node for node in self._nodes if node.varies == Varies.BY_BLOCK)
+        nodes = [node for node in of_block if self._stage[node.index] == stage]
+        values = self._recall(nodes, unit) | reduced
         for node in nodes:
-            if node.op == "uniform":
-                index = self._graph.uniforms.index(node.detail)
-                values[node.index] = b.load(word_at(b, self._uniforms, index, _FLOAT64))
-            elif node.op == "load":
+            if node.op == "load":
                 values[node.index] = self._load(node.detail, start, 1)
             elif node.op not in REDUCTIONS:
                 values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], 1)
+            b.store(values[node.index], b.gep(self._kept[node.index], [unit]))
+        for name, node in self._graph.outputs.items():
+            if node.varies == Varies.BY_BLOCK and self._stage[node.index] == stage:
+                self._store(name, values[node.index], start, 1)
 
-    def _emit_pass(self, stage: int, start: Any) -> None:
-        b = self._builder
+    def _emit_pass(self, stage: int, start: Any, unit: Any) -> dict[int, Any]:
+        """One pass over a unit. Returns the reductions that it completes."""
+        b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         reductions = []
         for node in self._nodes:
             if node.op in REDUCTIONS and self._stage[node.index] == stage + 1:
-                name, identity = (
-                    ("smax", -(2**31)) if node.op == "block_max" else ("smin", 2**31 - 1)
-                )
-                best = cgutils.alloca_once_value(b, splat(b, TYPES["int32"](identity), self._lanes))
+                name, identity = _REDUCERS[node.op]
+                best = cgutils.alloca_once_value(b, splat(b, integer(identity), lanes))
                 reductions.append((node, name, best))
 
-        with cgutils.for_range(b, WORD(self.unit // self._lanes)) as loop:
-            offset = b.add(start, b.mul(loop.index, WORD(self._lanes)))
+        scalars, turns = self._recall(self._passes[stage], unit), WORD(self.unit // lanes)
+        with cgutils.for_range(b, turns) as turn:
+            offset = b.add(start, b.mul(turn.index, WORD(lanes)))
             self._prefetch(stage, offset)
-            values = self._emit_vectors(self._passes[stage], offset, loop.index)
+            place = b.add(b.mul(unit, turns), turn.index)
+            values = self._emit_vectors(self._passes[stage], dict(scalars), offset, place)
             for node, name, best in reductions:
                 b.store(builtin(b, name, "int32", [b.load(best), values[node.args[0].index]]), best)
             for name, node in self._graph.outputs.items():
@@ -175,34 +203,36 @@ class _Loop:
                     total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
                     b.store(total, self._total)
                 elif node.varies == Varies.BY_ELEMENT and self._stage[node.index] == stage:
-                    self._store(name, values[node.index], offset, self._lanes)
+                    self._store(name, values[node.index], offset, lanes)
+        return {
+            node.index: builtin(b, f"vector.reduce.{name}", "int32", [b.load(best)], integer)
+            for node, name, best in reductions
+        }
 
-        for node, name, best in reductions:
-            args, result = [b.load(best)], TYPES["int32"]
-            self._scalars[node.index] = builtin(b, f"vector.reduce.{name}", "int32", args, result)
-
-    def _emit_vectors(self, nodes: Sequence[Node], offset: Any, turn: Any) -> dict[int, Any]:
-        b, values = self._builder, dict(self._scalars)
+    def _emit_vectors(
+        self, nodes: Sequence[Node], values: dict[int, Any], offset: Any, place: Any
+    ) -> dict[int, Any]:
+        b, lanes = self._builder, self._lanes
         for node in nodes:
             for arg in node.args:
                 if arg.index not in values:
-                    values[arg.index] = b.load(b.gep(self._spills[arg.index], [turn]))
+                    values[arg.index] = b.load(b.gep(self._kept[arg.index], [place]))
             if node.op == "load":
-                value = self._load(node.detail, offset, self._lanes)
+                value = self._load(node.detail, offset, lanes)
             elif node.op == "position":
-                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), self._lanes)
-                value = b.add(base, ir.Constant(base.type, list(range(self._lanes))))
+                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), lanes)
+                value = b.add(base, ir.Constant(base.type, list(range(lanes))))
             else:
-                value = emit(b, node, [values[arg.index] for arg in node.args], self._lanes)
+                value = emit(b, node, [values[arg.index] for arg in node.args], lanes)
             values[node.index] = value
-            if node.index in self._spills:
-                b.store(value, b.gep(self._spills[node.index], [turn]))
+            if node.index in self._kept:
+                b.store(value, b.gep(self._kept[node.index], [place]))
         return values
 
     def _prefetch(self, stage: int, offset: Any) -> None:
         """Share the operands among the passes, so that memory stays busy during all of them."""
         streams = [pair for pair in self._operands.values() if not pair[0].per_block]
-        ahead = self._builder.add(offset, WORD(_PREFETCH_AHEAD))
+        ahead = self._builder.add(offset, WORD(max(_PREFETCH_AHEAD, self.unit * self._together)))
         for operand, base in streams[stage :: len(self._passes)]:
             address = _element(self._builder, base, operand, ahead)
             for line in range(0, self._lanes * ITEMSIZE[operand.dtype], 64):
