@@ -338,3 +338,14 @@ def test_packing_and_many_leaves_change_nothing(way):
     actual, state = run(ours.packed(ours.adamw(0.1)), params, stream, way)
     assert_trees_close(actual, expected, atol=1e-5)
     assert len(jax.tree.leaves(state)) == 5
+
+
+def test_step_with_traced_hyperparameters():
+    def first(make, way, lr, start):
+        return run(make(lr, start), jnp.zeros(2), jnp.ones((3, 2)), way)[0]
+
+    results = [
+        jax.jit(partial(first, *how))(0.5, 2.0)
+        for how in ((ours.adagrad, by_step), (optax.adagrad, by_update))
+    ]
+    assert_trees_close(*results, rtol=1e-6)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from peft import LoraConfig, get_peft_model
 from table import TorchRun, assert_same, noise, snapshot
 from torch import nn
@@ -170,3 +171,10 @@ def test_a_training_step_under_torch_compile():
         return finished(model, opt)
 
     assert_close(train(torch.compile(backend="aot_eager")), train(lambda step: step))
+
+
+def test_loading_through_lightnings_wrapper_reaches_the_optimizer():
+    source, target = (TorchRun("AdamW", [torch.ones(2)], lr=lr) for lr in (0.5, 0.1))
+    source.step(torch.ones(2))
+    LightningOptimizer(target.opt).load_state_dict(source.save())
+    assert (target.state()["step"], target.opt.param_groups[0]["lr"]) == (1, 0.5)

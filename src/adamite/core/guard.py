@@ -20,6 +20,7 @@ from adamite.engines.cpu.native import (
     compiled,
     helper,
     pointer,
+    prefetch,
     record,
     stack,
     struct,
@@ -42,6 +43,7 @@ _TYPE = _HEAD - 8
 _LIST_FLAG, _DICT_FLAG = 1 << 25, 1 << 29
 _WRITEABLE = 0x400
 _DL_COMPLEX = 5
+_AHEAD = 6
 _MOST_DIMENSIONS = 64
 _LONGEST = 5 + 2 * _MOST_DIMENSIONS
 _LONGEST_BYTES = 8 * _LONGEST
@@ -139,6 +141,18 @@ def _item(items: int, index: int) -> int:
 
 
 @helper
+def _look_ahead(guard: Any, items: int, index: int) -> None:
+    """Training evicts these objects from the cache, and misses cost more than the checks."""
+    if index + 2 * _AHEAD < _size(items):
+        prefetch(_item(items, index + 2 * _AHEAD))
+        coming = _item(items, index + _AHEAD)
+        if pointer(coming + _TYPE, np.int64)[0] == guard.array_type:
+            inside = pointer(coming + _HEAD, np.int64)[0]  # a tensor's TensorImpl
+            for line in range(0, 192, 64):
+                prefetch(inside + line)
+
+
+@helper
 def _is_true(guard: Any, method: int, array: int) -> bool:
     result = call(guard.PyObject_CallOneArg, (method, array))
     if result == 0:
@@ -218,6 +232,7 @@ def _survey(guard: Any, found: int) -> int:
     while index < _size(found):
         if length >= guard.capacity:
             return -1
+        _look_ahead(guard, found, index)
         item = _item(found, index)
         index += 1
         kind = pointer(item + _TYPE, np.int64)[0]
@@ -264,6 +279,7 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
         guard.absent = 0
     addresses, extents = pointer(guard.addresses, np.int64), pointer(guard.extents, np.int64)
     for index in range(start, _size(gradients)):
+        _look_ahead(guard, gradients, index)
         gradient = _item(gradients, index)
         if gradient == guard.none:
             addresses[index] = 0

@@ -113,8 +113,9 @@ class _Optimizer:
             self._program(paths[i][0], decays[i], *arrays)
             for i, arrays in zip(active, leaves, strict=True)
         ]
-        numbers = {k: v(state.count) if callable(v) else v for k, v in self.numbers.items()}
-        numbers = dict.fromkeys(hyperparameters(self.rule), 0.0) | numbers | {"direction": 1.0}
+        given = {name: self.numbers.get(name, 0.0) for name in hyperparameters(self.rule)}
+        numbers = {k: v(state.count) if callable(v) else v for k, v in given.items()}
+        numbers["direction"] = 1.0
         results = weights if run is leaf.step else [None] * len(paths)
         if active:
             stepped = _differentiable(run, programs, numbers, state.count, leaves)

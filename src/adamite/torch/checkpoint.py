@@ -45,14 +45,17 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
 
     # Each parameter's old state goes as its new state comes, so the two are never both whole.
     optimizer._stepper.plan = None
-    old, state = optimizer.state, type(optimizer.state)(dict)
+    # Containers change in place, as wrappers such as Lightning's forward only reads.
+    state, old = optimizer.state, dict(optimizer.state)
+    state.clear()
+    optimizer.param_groups[:] = groups
     for keeper, entry in incoming:
         new = keeper.conform(entry, old.pop(keeper.parameter, {}))
         known = {*keeper.program.scalars, *(operand.name for operand in keeper.program.state)}
         state[keeper.parameter] = {k: v if k in known else deepcopy(v) for k, v in new.items()}
     listed = {key for group in saved_groups for key in group["params"]}
     state.update({key: value for key, value in saved_state.items() if key not in listed})
-    optimizer.__setstate__({"state": state, "param_groups": groups})
+    optimizer.__setstate__({"state": state, "param_groups": optimizer.param_groups})
 
 
 def _dense(value: Any) -> Any:

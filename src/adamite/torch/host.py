@@ -13,6 +13,7 @@ from adamite.core.host import Host, NormJoiner, Reader, check_gradient, check_in
 from adamite.core.options import Settings
 from adamite.engines.array import ArrayBatch
 from adamite.engines.cpu.batch import CpuBatch
+from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
 from adamite.torch import sharded
@@ -136,7 +137,10 @@ class TorchHost(TorchOps, Host):
         return self.empty(shape, dtype, order, like).zero_()
 
     def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
+        x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
+        if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _has_memory(x):
+            prefer_huge_pages(x.data_ptr(), x.nbytes)
+        return x
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):

@@ -32,9 +32,6 @@ class Optimizer(Shared, torch.optim.Optimizer):
     fixed: ClassVar[tuple[str, ...]] = ()
     """Flags that this class always has on, whatever a checkpoint says."""
 
-    _in_backward: StepInBackward | None = None
-    _partitioned = False
-
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         defaults = options.defaults_from(arguments)
         options.read(self.rule, defaults)
@@ -45,12 +42,14 @@ class Optimizer(Shared, torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             self._step_supports_amp_scaling = True
         self._stepper = Stepper(HOST, self.rule)
+        self._in_backward: StepInBackward | None = None
         self._partitioned = sharded.built_by_zero()
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_stepper", "_partitioned", "_step_supports_amp_scaling")
-        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
+        kept = {name: value for name, value in vars(self).items() if name in own}
+        return super().__getstate__() | kept | {"_in_backward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         had_key = "differentiable" in state.get("defaults", getattr(self, "defaults", {}))

@@ -58,6 +58,7 @@ class CpuBatch:
         rows["numbers"] = row_addresses(numbers)[[task.group for task in tasks]]
         rows["operands"] = row_addresses(self._operands)
         rows["scalars"] = row_addresses(self._scalars)
+        rows["operand_count"] = [len(program.operands) for program in self._programs]
         rows["scalar_count"] = [len(program.scalars) for program in self._programs]
         if rows["scalar_count"].max() > worker.MOST_SCALARS:
             raise NotImplementedError(f"a rule may keep at most {worker.MOST_SCALARS} scalars")

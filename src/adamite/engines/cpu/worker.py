@@ -10,6 +10,7 @@ from adamite.engines.cpu.native import (
     fetch_add,
     helper,
     pointer,
+    prefetch,
     record,
     stack,
     struct,
@@ -22,7 +23,7 @@ JOB = struct(
 """One pass over all tensors. Ticket 0 prepares the rows, and each later one is a share."""
 
 ROW = struct(
-    "gradient operands scalars scalar_count numbers coefficients uniforms "
+    "gradient operands operand_count scalars scalar_count numbers coefficients uniforms "
     "advance step squares walk layout"
 )
 """One tensor. `gradient` is where its address is kept: zero there means that it has none."""
@@ -30,6 +31,7 @@ ROW = struct(
 PIECE = struct("row first count")
 """A run of one tensor's elements. A share is a run of pieces."""
 
+_ROWS_AHEAD = 8
 MOST_SCALARS = 16
 _SCALAR_BYTES = 8 * MOST_SCALARS
 _READY = JOB.fields["ready"][1]  # type: ignore[index]
@@ -46,6 +48,8 @@ def _prepare(job: Any, scale: int) -> None:
         gradient = pointer(row.operands, np.int64)[0] = pointer(row.gradient, np.int64)[0]
         if gradient == 0 or job.measuring != 0:
             continue
+        if index + _ROWS_AHEAD < job.row_count:
+            prefetch(pointer(record(job.rows, ROW, index + _ROWS_AHEAD).scalars, np.int64)[0])
         # Neighbours are mostly at the same step, and can share the powers that it takes.
         cells = pointer(row.scalars, np.int64)
         same = have_last and row.advance == last.advance and row.numbers == last.numbers
@@ -86,6 +90,12 @@ def work(address: int) -> int:
                 pointer(uniforms, np.float64)[1] = 0.0
             if pointer(row.operands, np.int64)[0] == 0:
                 continue
+            if piece.first == 0 and piece.row + 1 < job.row_count and job.measuring == 0:
+                # A small tensor is over before the hardware has noticed a stream.
+                following = record(job.rows, ROW, piece.row + 1)
+                for k in range(following.operand_count):
+                    for line in range(0, 512, 64):
+                        prefetch(pointer(following.operands, np.int64)[k] + line)
             if row.walk == 0:
                 call(kernel, (row.operands, piece.first, piece.count, uniforms))
             else:
