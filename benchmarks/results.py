@@ -33,7 +33,7 @@ def summarise(folder):
     axes.axvline(mean, color="0.3", linestyle="--", label=f"geometric mean, {mean:.2f}")
     axes.set(xlabel="speed, as a multiple of the fastest peer's")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.legend()
+    axes.legend(loc="upper left")
     figure.savefig(folder / "speed.png", dpi=90)
     behind = sum(row["ratio"] < 1 for row in ranked)
     print(f"\n{len(ranked)} rows in {folder}: {mean:.2f}x the fastest peer, {behind} behind")

@@ -95,6 +95,11 @@ def _arranged(cls, weights, gradient=torch.randn_like, groups=False, missing=Fal
     sources = [gradient(p.detach()) for p in params]
     opt = cls([{"params": [p]} for p in params] if groups else params, **options)
 
+    # State is made at a parameter's first gradient. `chores` times that, so it is done here.
+    for parameter, source in zip(params, sources, strict=True):
+        parameter.grad = source
+    opt.step()
+
     def before():
         for parameter, source, dice in zip(params, sources, torch.rand(len(params)), strict=True):
             parameter.grad = None if missing and dice < 0.3 else source.clone()
