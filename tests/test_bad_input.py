@@ -167,12 +167,13 @@ def test_torch_bad_last_tensor(spoil):
 
 
 @pytest.mark.parametrize("which", ["weights", "gradient", "state"])
-def test_torch_freed_storage(which):
+@pytest.mark.parametrize("size", [0, 16, 1596])
+def test_torch_freed_or_shrunk_storage(which, size):
     run = TorchRun("Adam", [torch.zeros(400)])
-    run.step(torch.ones(400))
+    run.step(torch.ones(900)[500:])
     weights = run.params[0]
     tensor = {"weights": weights, "gradient": weights.grad, "state": run.state()["exp_avg"]}[which]
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(size)
     with pytest.raises(ValueError, match="storage"):
         run.opt.step()
     assert run.state()["step"] == 1

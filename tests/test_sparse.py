@@ -7,6 +7,7 @@ from table import (
     ALL_CONFIGS,
     ONE_OF_EACH,
     Oracle,
+    TorchRun,
     assert_same,
     each,
     present,
@@ -116,3 +117,10 @@ def test_an_index_out_of_range_is_refused(fused, index, steps_before):
     with pytest.raises(IndexError, match=f"index {index} in dimension 1"):
         step()
     assert_same(snapshot(run), before)
+
+
+def test_sparse_values_that_are_the_weights_themselves():
+    weights = torch.tensor([[1.0], [4.0]])
+    swapped = torch.sparse_coo_tensor([[1, 0]], weights, (2, 1), check_invariants=True)
+    TorchRun("SGD", [weights], lr=1.0, lazy=True).step(swapped)
+    assert weights.tolist() == [[-3], [3]]

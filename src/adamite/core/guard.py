@@ -31,8 +31,9 @@ _API = (
     "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags "
     "PyType_IsSubtype PyObject_CallOneArg PyErr_Clear Py_DecRef"
 )
+_STORAGE = "to_impl to_storage to_data to_size"
 _GUARD = struct(
-    "absent array_type dlpack is_neg is_conj wrapper_type inner placement none false "
+    f"absent array_type dlpack {_STORAGE} is_neg is_conj wrapper_type inner placement none false "
     "seen expected length capacity gradients signatures addresses extents extent_count " + _API
 )
 _GRADIENT = struct("signature length low high")
@@ -64,6 +65,7 @@ class Guard:
         self._kept: dict[Any, object] = {"tables": (reader, extents, addresses)}
         self._set(**{name: c_address(getattr(ctypes.pythonapi, name)) for name in _API.split()})
         self._set(array_type=id(reader.array_type), dlpack=reader.dlpack)
+        self._set(**dict(zip(_STORAGE.split(), reader.storage, strict=True)))
         self._set(is_neg=id(reader.is_neg), is_conj=id(reader.is_conj))
         if wrapper := reader.wrapper_type:
             self._set(wrapper_type=id(wrapper), inner=_slot_offset(wrapper, reader.inner))
@@ -147,7 +149,7 @@ def _look_ahead(guard: Any, items: int, index: int) -> None:
         prefetch(_item(items, index + 2 * _AHEAD))
         coming = _item(items, index + _AHEAD)
         if pointer(coming + _TYPE, np.int64)[0] == guard.array_type:
-            inside = pointer(coming + _HEAD, np.int64)[0]  # a tensor's TensorImpl
+            inside = pointer(coming + guard.to_impl, np.int64)[0]
             for line in range(0, 192, 64):
                 prefetch(inside + line)
 
@@ -159,6 +161,15 @@ def _is_true(guard: Any, method: int, array: int) -> bool:
         call(guard.PyErr_Clear, ())
     call(guard.Py_DecRef, (result,))
     return bool(result != guard.false)
+
+
+@helper
+def _storage_end(guard: Any, tensor: int) -> int:
+    """A storage can be freed or shrunk under its tensor, which keeps its shape."""
+    impl = pointer(tensor + guard.to_impl, np.int64)[0]
+    storage = pointer(impl + guard.to_storage, np.int64)[0]
+    data = pointer(storage + guard.to_data, np.int64)[0] if storage else 0
+    return int(data + pointer(storage + guard.to_size, np.int64)[0]) if data else 0
 
 
 @helper
@@ -186,6 +197,13 @@ def _describe(guard: Any, array: int, address: int) -> int:
         fields = pointer(tensor, np.int64)  # DLTensor
         rank, shape, strides = np.int64(pointer(tensor, np.int32)[4]), fields[3], fields[4]
         out[0], out[2], out[3] = fields[0] + fields[5], fields[2], fields[1]
+        last, empty = 0, False
+        for dim in range(rank):
+            last += (pointer(shape, np.int64)[dim] - 1) * pointer(strides, np.int64)[dim]
+            empty |= pointer(shape, np.int64)[dim] == 0
+        end = out[0] + (last + 1) * (np.int64(pointer(tensor, np.uint8)[21]) >> 3)
+        if not empty and end > _storage_end(guard, array):
+            return 0
     if rank > _MOST_DIMENSIONS:
         return 0
     out[1], out[4] = kind, rank

@@ -22,6 +22,8 @@ class Reader(NamedTuple):
 
     array_type: type
     dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
+    # Byte offsets: object to TensorImpl, that to StorageImpl, and that to its data and its size.
+    storage: tuple[int, int, int, int] = (0, 0, 0, 0)
     is_neg: object = None
     is_conj: object = None
     wrapper_type: type | None = None  # its instances keep their array in a slot

@@ -50,11 +50,9 @@ def extents(views: Sequence[View]) -> NDArray[np.int64]:
     return np.array([starts, np.maximum.accumulate(ends)])
 
 
-def touches(extents: NDArray[np.int64], view: View) -> bool:
-    """Whether a view may share memory with any of the `extents`."""
-    low, high = view.reach
-    last = extents[0].searchsorted(view.address + high) - 1
-    return bool(high > low and extents[1, last] > view.address + low)
+def touches(extents: NDArray[np.int64], start: int, end: int) -> bool:
+    """Whether these bytes may share memory with any of the `extents`."""
+    return bool(end > start and extents[1, extents[0].searchsorted(end) - 1] > start)
 
 
 @lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from adamite.core import options
 from adamite.core.guard import ALL_BOUND, Guard
@@ -200,10 +201,13 @@ class Plan:
         self._addresses[index] = 0
         gradient = gradients[index] = host.gradient(gradients[index], parameter, name)
         if host.is_sparse(gradient):
-            batch.bind(task, gradient, host.sparse(gradient) if engine == "cpu" else None)
+            entries = host.sparse(gradient) if engine == "cpu" else None
+            if entries and touches(self._written, *byte_bounds(entries.values)):
+                entries = entries._replace(values=entries.values.copy())
+            batch.bind(task, gradient, entries)
             return True
         view = host.view(gradient, f"the gradient of {name}")
-        if touches(self._written, view):
+        if touches(self._written, *(view.address + offset for offset in view.reach)):
             gradient = gradients[index] = host.copy(gradient)
             view = host.view(gradient, name)
         self._addresses[index] = view.address or 1

@@ -1,6 +1,5 @@
 """torch tensors, as the shared code needs them."""
 
-import ctypes
 from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -18,24 +17,7 @@ from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
 from adamite.torch import sharded
 from adamite.torch.ops import TorchOps, has_float64, real_name
-
-_DLPACK_MAJOR = 1
-_DESCRIBE_TENSOR = 5  # the word of DLPackExchangeAPI that holds dltensor_from_py_object_no_sync
-
-
-def _dlpack_reader() -> int:
-    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
-        raise ImportError(f"adamite.torch needs torch 2.11 or later, not {torch.__version__}")
-    table = open_capsule(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    if (major := ctypes.c_uint32.from_address(table).value) != _DLPACK_MAJOR:
-        raise ImportError(f"torch {torch.__version__} has DLPack {major}. Upgrade adamite")
-    return ctypes.c_int64.from_address(table + 8 * _DESCRIBE_TENSOR).value
-
-
-_DLPACK_READER = _dlpack_reader()
+from adamite.torch.reader import reader
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -66,8 +48,7 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 class TorchHost(TorchOps, Host):
     @property
     def reader(self) -> Reader:
-        wrapper = sharded.dtensor_type(), "_local_tensor", "_spec"
-        return Reader(Tensor, _DLPACK_READER, Tensor.is_neg, Tensor.is_conj, *wrapper)
+        return reader()
 
     def key(self, parameter: Array, name: str) -> Hashable:
         return parameter
@@ -102,7 +83,10 @@ class TorchHost(TorchOps, Host):
             return gradient
         if not gradient.is_sparse:
             raise TypeError(f"{name}: its gradient is {gradient.layout}, not dense or sparse COO")
-        check_indices(gradient._indices(), parameter.shape, name)
+        indices, values = gradient._indices(), gradient._values()
+        for part in (indices, values.resolve_conj().resolve_neg()):
+            self.view(part, f"the sparse gradient of {name}")
+        check_indices(indices, parameter.shape, name)
         return gradient
 
     def view(self, x: Array, name: str) -> View:
