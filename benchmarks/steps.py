@@ -45,7 +45,7 @@ def _compiled(optimizer, _):
 
 
 def family():
-    """Each other rule, beside torch's loop, foreach, and fused or compiled step."""
+    """Each other rule, beside torch's loop, foreach, and fused step."""
     rules = [
         ("Adamax", 3, {}),
         ("NAdam", 3, {}),
@@ -55,7 +55,6 @@ def family():
         ("SGD", 2, {"momentum": 0.9}),
         ("Adopt", 3, {}),
     ]
-    # Inductor takes minutes for each hundred tensors, so the small case has 200.
     cases = {"ResNet-50": SHAPES["ResNet-50"], "200 small": [(256,)] * 200}
     for name, written, options in rules:
         for title, shapes in cases.items():

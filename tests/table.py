@@ -16,6 +16,8 @@ import adamite
 import adamite.torch
 from adamite.torch.host import TorchHost
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
 CONFIGS = [
     ("Adam", {}),
     ("Adam", {"weight_decay": 0.1, "amsgrad": True, "maximize": True}),

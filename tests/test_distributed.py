@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from table import LOOPBACK
+
 SCENARIOS = [
     "ddp",
     "ddp_replicas_round_alike",
@@ -24,13 +26,12 @@ SCENARIOS = [
     "partial_gradients_are_reduced",
     "a_stock_checkpoint_loads",
 ]
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def launch(folder, world, scenarios):
     """Each rank's exit code and output."""
     scratch = Path(tempfile.mkdtemp(dir=folder))
-    environment = os.environ | {"STORE": str(scratch / "store"), "GLOO_SOCKET_IFNAME": LOOPBACK}
+    environment = os.environ | {"STORE": str(scratch / "store")} | LOOPBACK
     script, logs, ranks = Path(__file__).with_name("ranks.py"), [], []
     try:
         for rank in range(world):

@@ -47,7 +47,7 @@ class Shared:
             raise RuntimeError("there is no average of the weights: set ema_decay")
         stepper, host = self._stepper, self._stepper.host
         averages = []
-        for keeper, entry in self._keepers(self.param_groups):
+        for keeper, entry in self._keepers():
             if "ema" in keeper.check(entry) and float(entry["ema_weight"]) > 0:
                 averages.append((keeper.parameter, entry["ema"]))
         trained, was_averaging = [], stepper.averaging
@@ -65,7 +65,7 @@ class Shared:
     def local_gain(self, parameter: Array) -> Array:
         """m̂/√v̂ for each weight: near ±1 where the gradient is steady, near 0 where it flips."""
         host = self._stepper.host
-        for keeper, entry in self._keepers(self.param_groups, only=parameter):
+        for keeper, entry in self._keepers(only=parameter):
             keeper.check(entry)
             if float(entry.get("step", 1)) == 0:
                 break
@@ -78,13 +78,14 @@ class Shared:
             return host.as_parameter(gain, parameter)
         raise ValueError("this is not a parameter that the optimizer has stepped")
 
-    def _keepers(
-        self, groups: list[Group], only: Array = None
-    ) -> Iterator[tuple[Keeper, dict[str, Any]]]:
+    def _keeper(self, index: int, parameter: Array, name: str) -> Keeper:
+        group = self.param_groups[index]
+        settings, _ = options.read(self.rule, group)
+        return Keeper.of(self._stepper.host, parameter, name, group, settings)
+
+    def _keepers(self, only: Array = None) -> Iterator[tuple[Keeper, dict[str, Any]]]:
         """The keeper and the state of each parameter that has any."""
-        host = self._stepper.host
-        settings = [options.read(self.rule, group)[0] for group in groups]
-        for index, parameter, name in members(groups):
-            entry = self.state.get(host.key(parameter, name))
+        for index, parameter, name in members(self.param_groups):
+            entry = self.state.get(self._stepper.host.key(parameter, name))
             if entry and (only is None or parameter is only):
-                yield Keeper.of(host, parameter, name, groups[index], settings[index]), entry
+                yield self._keeper(index, parameter, name), entry

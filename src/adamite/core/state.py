@@ -12,7 +12,7 @@ from adamite.core.host import Host
 from adamite.core.options import Settings
 from adamite.engines.memory import Dims, View, inverse, permute
 from adamite.formats.base import Format, decode_slots
-from adamite.formats.blocks import Blocks, scale_shape
+from adamite.formats.blocks import CODES, Blocks, has_codes, scale_shape
 from adamite.formats.floats import Floats
 from adamite.ops import BLOCK, FLOATS, HALVES, Array, Operand, Slot
 from adamite.program import Program, noise_at, state_format
@@ -122,7 +122,7 @@ class Keeper:
 
     def order(self, entry: Mapping[str, Any]) -> Dims:
         """The order in which elements are numbered: that of their blocks, or of memory."""
-        if not _has_codes(entry):
+        if not has_codes(entry):
             return self.view.order
         natural = tuple(range(len(self.view.shape)))
         order = tuple(int(dim) for dim in entry.get("dim_order", natural))
@@ -171,7 +171,7 @@ class Keeper:
 
         new.pop("dim_order", None)
         new.pop("format_version", None)
-        if order != tuple(sorted(order)) and _has_codes(new):
+        if order != tuple(sorted(order)) and has_codes(new):
             new["dim_order"] = order
         if program.residual_bits or program.averaged or (program.format.stochastic and rule.slots):
             new["format_version"] = FORMAT_VERSION
@@ -299,15 +299,11 @@ def _plain(format: Format) -> Format:
 
 
 def _is_blocked(entry: Mapping[str, Any], slot: Slot) -> bool:
-    return f"{slot.name}_codes" in entry
-
-
-def _has_codes(entry: Mapping[str, Any]) -> bool:
-    return any(str(key).endswith("_codes") for key in entry)
+    return slot.name + CODES in entry
 
 
 def _is_codes(operand: Operand) -> bool:
-    return operand.name.endswith("_codes")
+    return operand.name.endswith(CODES)
 
 
 def _part(flat: Array, operand: Operand, start: int, length: int) -> Array:

@@ -3,7 +3,7 @@
 docs/checkpoints.md specifies the codes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -11,6 +11,9 @@ from adamite.formats.base import Format
 from adamite.formats.half import INFINITY
 from adamite.formats.noise import Noise
 from adamite.ops import BLOCK, Array, Operand, Ops, Slot
+
+CODES = "_codes"
+"""What a slot's name is followed by in the name of its codes."""
 
 _OCTAVE = 23  # float32's bits of mantissa
 _SMALLEST_NORMAL = 1 << _OCTAVE
@@ -34,7 +37,7 @@ class Blocks(Format):
         scales = ["top", "unit"] if slot.signed else ["top", "high", "low"]
         scales = scales[1:] if slot.bounded_by else scales
         return (
-            Operand(f"{slot.name}_codes", "int8" if slot.signed else "uint8"),
+            Operand(slot.name + CODES, "int8" if slot.signed else "uint8"),
             *(Operand(f"{slot.name}_{scale}", "float32", per_block=True) for scale in scales),
         )
 
@@ -80,6 +83,11 @@ class Blocks(Format):
         codes = xp.where(bits == top, _TOP_CODE, _Grid(xp, high, low).codes(bits, noise))
         scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
         return xp.where(bits == 0, 0, codes), *scales
+
+
+def has_codes(names: Iterable[object]) -> bool:
+    """Whether state with these keys holds any slot in 8 bits."""
+    return any(str(name).endswith(CODES) for name in names)
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from adamite.core import options
-from adamite.formats.blocks import Blocks, scale_shape
+from adamite.formats.blocks import Blocks, has_codes, scale_shape
 from adamite.formats.floats import Floats
 from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import ffi, leaf
@@ -139,7 +139,7 @@ class _Optimizer:
     ) -> Program:
         """The formats are read from the state, which `inject_hyperparams` cannot make abstract."""
         dtype, slots = _dtype(gradient if weight is None else weight, path), self.rule.slots
-        if any(name.endswith("_codes") for name in state):
+        if has_codes(state):
             format: Any = Blocks()
         else:
             stored = {

@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
 from adamite.core import options
 from adamite.core.optimizer import Shared
 from adamite.core.plan import members
-from adamite.core.state import Keeper
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint, sharded
 from adamite.torch.backward import StepInBackward
@@ -142,10 +141,6 @@ class Optimizer(Shared, torch.optim.Optimizer):
                 raise RuntimeError(
                     f"{name} has no state yet: take one ordinary step before capturing"
                 )
-
-    def _keeper(self, index: int, parameter: Tensor, name: str) -> Keeper:
-        group = self.param_groups[index]
-        return Keeper.of(HOST, parameter, name, group, options.read(self.rule, group)[0])
 
     def _amp_scale(self) -> Any:
         """What undoes GradScaler's scale, or NaN after an overflow."""
