@@ -104,7 +104,7 @@ def read(rule_type: type[Rule], group: Mapping[str, Any]) -> tuple[Settings, dic
         bool(given.get("lazy", rule.lazy)),
         *storage(given),
         bool(given.get("differentiable")),
-        bool(given.get("capturable")),
+        bool(given.get("capturable", True)),  # an optimizer with no such option always is
         None if limit is None else float(number("max_grad_norm", limit)),
         bool(given.get("skip_nonfinite")),
     )

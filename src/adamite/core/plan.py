@@ -103,12 +103,17 @@ class Plan:
         self._addresses = np.zeros(len(self.parameters), np.int64)
 
         keepers = self._checked_keepers(groups, state, gradients_of(self.parameters))
+        # Choosing an engine can refuse a parameter, so it comes before any state is touched.
+        chosen = {
+            index: host.engine(keeper.parameter, self._watches[self._members[index][0]].settings)
+            for index, keeper in keepers.items()
+        }
         self._tasks: dict[int, Task] = {}
         engines: dict[tuple[str, str, Hashable], list[Task]] = {}
         for index, keeper in keepers.items():
             group, parameter, name = self._members[index]
             settings = self._watches[group].settings
-            engine = host.engine(parameter, settings)
+            engine = chosen[index]
             key = host.key(parameter, name)
             entry = _conform(keeper, state, key)
             order = keeper.order(entry)
