@@ -217,7 +217,7 @@ def conditions():
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         avx2 = {
             "NUMBA_CPU_NAME": "haswell",
-            "NUMBA_CPU_FEATURES": "+avx2,+fma",
+            "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
             "ATEN_CPU_CAPABILITY": "avx2",
         }
         command = [sys.executable, "-m", __name__]

@@ -223,3 +223,55 @@ def test_every_half_decodes_and_encodes_exactly(dtype):
     np.testing.assert_array_equal(half.decode(xp, stored), expected)
     again, _ = half.encode(xp, expected, noise_at(xp, stored, np.array([3.0])))
     assert (again.astype(np.int16) == stored)[~np.isnan(expected)].all()
+
+
+def _every_half(dtype):
+    return torch.arange(-(2**15), 2**15).short().view(dtype)
+
+
+@HALVES
+def test_every_half_is_read_exactly_as_a_gradient(make, dtype):
+    gradient = _every_half(dtype)
+    weights = make("SGD", [torch.zeros(2**16).double()], lr=1.0).run([gradient])
+    assert_close(weights, -gradient.double(), rtol=0, atol=0, equal_nan=True)
+
+
+@HALVES
+@pytest.mark.parametrize("residual", [-128, -1, 1, 127])
+def test_a_residual_counts_parts_of_the_gap_to_the_next_half(dtype, residual):
+    half, top = HALF[str(dtype).removeprefix("torch.")], torch.finfo(dtype).max
+    halves = _every_half(dtype)
+    halves = halves[(halves != 0) & (halves.abs() < top)]
+    stored = halves.view(torch.int16)
+    gap = (stored + (1 if residual > 0 else -1)).view(dtype).double() - halves.double()
+    expected = (halves.double() + gap * abs(residual) / 256).float().numpy()
+
+    stored = stored.int().numpy()
+    with np.errstate(over="ignore"):
+        decoded = half.decode(xp, stored, np.full_like(stored, residual), 8)
+    np.testing.assert_array_equal(decoded, expected)
+    again, rest = half.encode(xp, expected, noise_at(xp, stored, np.array([3.0])), 8)
+    assert (again == stored).all()
+    assert (rest.astype(np.int8) == residual).all()
+
+
+def test_sixteen_bit_moments_decay_to_zero(fast):
+    run = fast("Adam", [torch.zeros(100)], betas=(0.9, 0.99), state_bits=16)
+    run.run([torch.full((100,), 1e-16)] + [torch.zeros(100)] * 1200)
+    assert not run.state()["exp_avg"].any()
+    assert not run.state()["exp_avg_sq"].any()
+
+
+@pytest.mark.parametrize("blocks", [16, 17, 23, 24.5])
+def test_eight_bit_scales_stay_within_their_arrays(blocks):
+    """The kernel takes several blocks' scales at once."""
+    size = int(256 * blocks)
+    run = TorchRun("Adam", [torch.zeros(size)], state_bits=8)
+    run.step(torch.randn(size))
+    state, fenced = run.opt.state[run.params[0]], []
+    for key in ("exp_avg_unit", "exp_avg_sq_top", "exp_avg_sq_high", "exp_avg_sq_low"):
+        fenced.append(torch.cat([state[key], torch.full((16,), 7.0)]))
+        state[key] = fenced[-1][:-16]
+    run.step(torch.randn(size))
+    assert state["exp_avg_sq_low"].data_ptr() == fenced[-1].data_ptr()
+    assert all((x[-16:] == 7).all() and (x[:-16] != 7).all() for x in fenced)

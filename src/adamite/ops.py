@@ -47,6 +47,9 @@ class Operand(NamedTuple):
 class Ops(ABC):
     """Elementwise functions. Arguments may be Python numbers where another has a dtype."""
 
+    has_float16 = True
+    """Whether `bitcast` and `cast` can take int16 to float16, and that to float32."""
+
     @abstractmethod
     def sqrt(self, x: Array) -> Array: ...
 

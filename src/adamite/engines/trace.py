@@ -67,7 +67,8 @@ class Node:
 class Tracer(Ops):
     """Records operations, each distinct one once."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_float16: bool = True) -> None:
+        self.has_float16 = has_float16
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
     def node(
@@ -174,14 +175,18 @@ def trace_advance(program: Program) -> Graph:
 
 
 @cache
-def trace_step(program: Program) -> Graph:
+def trace_step(program: Program, has_float16: bool = True) -> Graph:
     """Reads the coefficients that `trace_advance` gives, in its order."""
-    xp = Tracer()
-    names = tuple(name[2:] for name in trace_advance(program).outputs if name.startswith("c."))
-    coefficients = {name: xp.uniform(name) for name in names}
+    xp, given = Tracer(has_float16), trace_advance(program).outputs.items()
+    coefficients = {
+        name[2:]: xp.constant(x.detail, "float64") if x.op == "constant" else xp.uniform(name[2:])
+        for name, x in given
+        if name.startswith("c.")
+    }
     stored = {operand.name: xp.load(operand) for operand in program.operands}
     position = xp.node("position", (), "int32", varies=Varies.BY_ELEMENT)
-    return Graph(names, program.operands, program.apply(xp, coefficients, stored, position))
+    outputs = program.apply(xp, coefficients, stored, position)
+    return Graph(tuple(coefficients), program.operands, outputs)
 
 
 SHRINK = 2.0**-600
@@ -189,9 +194,9 @@ SHRINK = 2.0**-600
 
 
 @cache
-def trace_squares(dtype: str) -> Graph:
+def trace_squares(dtype: str, has_float16: bool = True) -> Graph:
     """The sum of (scale·gradient)², in float64."""
-    xp, operand = Tracer(), Operand("gradient", dtype)
+    xp, operand = Tracer(has_float16), Operand("gradient", dtype)
     value = xp.cast(widen(xp, xp.load(operand), dtype), "float64")
     if dtype == "float64":
         value = value * xp.uniform("scale")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from adamite.formats.base import Format
-from adamite.formats.half import INFINITY
+from adamite.formats.half import INFINITY, SIGN
 from adamite.formats.noise import Noise
 from adamite.ops import BLOCK, Array, Operand, Ops, Slot
 
@@ -20,6 +20,7 @@ _SMALLEST_NORMAL = 1 << _OCTAVE
 _LARGEST = 253 << _OCTAVE  # 2^126, so that 254 codes span any range, and none is infinite
 _LARGEST_RATIO = 64.0  # Adam's own stays under 8 with the default betas
 _TOP_CODE, _TOP_SIGNED_CODE = 255, 127
+_FRACTION = 24  # bits below a signed code, while it is rounded
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Blocks(Format):
             return xp.cast(codes, "float32") * scales[0] * _yardstick(xp, slot.bounded_by, bound)
         if slot.signed:
             top, unit = scales
-            outlier = xp.where(codes < 0, -top, top)
+            outlier = xp.bitcast(xp.bitcast(top, "int32") | (codes & SIGN), "float32")
             return xp.where(
                 abs(codes) == _TOP_SIGNED_CODE, outlier, xp.cast(codes, "float32") * unit
             )
@@ -64,22 +65,27 @@ class Blocks(Format):
             ratio = value / _yardstick(xp, slot.bounded_by, bound)
             ratio = xp.where(abs(ratio) < _LARGEST_RATIO, ratio, 0.0)
             largest = xp.block_max(xp.bitcast(abs(ratio), "int32"))
-            return _linear(xp, ratio, largest, _TOP_SIGNED_CODE, noise)
+            codes, unit = _linear(xp, ratio, largest, _TOP_SIGNED_CODE, noise)
+            return codes >> _FRACTION, unit
         bits = xp.bitcast(abs(value) if slot.signed else value, "int32")
         usable = (bits >= _SMALLEST_NORMAL) & (bits < INFINITY)
         bits = xp.where(usable, xp.minimum(bits, _LARGEST), 0)
         top = xp.block_max(bits)
-        high = xp.block_max(xp.where(bits < top, bits, 0))
+        # Only `top` itself fails to wrap round to a large number.
+        below = xp.block_max(bits - (top + SIGN))
+        high = xp.where(below < 0, 0, below + (top + SIGN))
         if slot.signed:
-            rest = xp.where(usable & (bits < top), value, 0.0)
-            codes, unit = _linear(xp, rest, high, _TOP_SIGNED_CODE - 1, noise)
-            outlier = xp.cast(xp.where(value < 0, -_TOP_SIGNED_CODE, _TOP_SIGNED_CODE), "int32")
-            return (
-                xp.where(usable & (bits == top), outlier, codes),
-                xp.bitcast(top, "float32"),
-                unit,
+            sign = xp.bitcast(value, "int32") & SIGN
+            codes, unit = _linear(
+                xp, xp.bitcast(bits | sign, "float32"), high, _TOP_SIGNED_CODE - 1, noise
             )
-        low = xp.minimum(xp.block_min(xp.where(usable, bits, INFINITY)), high)
+            # In the top byte, 127 and -127 differ in their first seven bits.
+            outlier = (sign >> 6) ^ (_TOP_SIGNED_CODE << _FRACTION)
+            codes = xp.where(bits == top, outlier, codes)
+            return codes >> _FRACTION, xp.bitcast(top, "float32"), unit
+        # Here zero wraps round, to be the largest.
+        low = xp.block_min(bits + ~SIGN)
+        low = xp.where(low < 0, xp.minimum(low - ~SIGN, high), 0)
         codes = xp.where(bits == top, _TOP_CODE, _Grid(xp, high, low).codes(bits, noise))
         scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
         return xp.where(bits == 0, 0, codes), *scales
@@ -113,13 +119,13 @@ def _yardstick(xp: Ops, slot: Slot, value: Array) -> Array:
 
 
 def _linear(xp: Ops, value: Array, largest: Array, reach: int, noise: Noise) -> tuple[Array, Array]:
-    """Codes from -reach to reach, and their unit. `largest` is the bits of a magnitude."""
+    """Codes from -reach to reach in the top byte, and their unit. `largest` is a float's bits."""
     largest = xp.bitcast(largest, "float32")
     # The margin keeps the largest within reach, whichever way the arithmetic rounds.
     unit = largest * ((1 + 2.0**-20) / reach)
     # A block that has all but died away becomes zero, and so stays clear of subnormals.
-    scale = xp.where(unit > 2.0**-100, 2.0**23 / xp.maximum(unit, 2.0**-100), 0.0)
-    return (xp.cast(value * scale, "int32") + noise.bits(23)) >> 23, unit
+    scale = xp.where(unit > 2.0**-100, 2.0**_FRACTION / xp.maximum(unit, 2.0**-100), 0.0)
+    return xp.cast(value * scale, "int32") + noise.bits(_FRACTION), unit
 
 
 class _Grid:
@@ -152,5 +158,6 @@ class _Grid:
 
     def codes(self, bits: Array, noise: Noise) -> Array:
         rise = bits - self._knee
-        shift = self._xp.where(rise < 0, self._coarse, self._fine)
-        return self._knee_code + ((rise + (noise.bits(_OCTAVE) >> (_OCTAVE - shift))) >> shift)
+        rise = self._xp.where(rise > 0, rise << (self._coarse - self._fine), rise)
+        draw = noise.bits(_OCTAVE) >> (_OCTAVE - self._coarse)
+        return self._knee_code + ((rise + draw) >> self._coarse)

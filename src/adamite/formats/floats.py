@@ -46,9 +46,8 @@ class Floats(Format):
     ) -> tuple[Array, ...]:
         wide = self._dtype(slot) == "float64"
         value = xp.cast(value, "float64" if wide else "float32")
-        if self.flush:
-            # A decaying average would stick at the smallest subnormal, where CPUs are slow.
-            value = xp.where(abs(value) < (2.0**-1022 if wide else 2.0**-126), 0.0, value)
+        # A decaying average would stick at the smallest subnormal, where CPUs are slow.
+        size, normal = value if slot.squared else abs(value), 2.0**-1022 if wide else 2.0**-126
         if self._dtype(slot) in HALF:
-            value, _ = HALF[self._dtype(slot)].encode(xp, value, noise)
-        return (value,)
+            return HALF[self._dtype(slot)].encode(xp, value, noise, rounds=size >= normal)[:1]
+        return (xp.where(size < normal, 0.0, value) if self.flush else value,)

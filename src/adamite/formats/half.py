@@ -1,4 +1,4 @@
-"""bfloat16 and float16, in integer arithmetic so that every engine gives the same bits.
+"""bfloat16 and float16, with arithmetic that gives the same bits on every engine.
 
 A value is handled as a *rung*: its 16 stored bits, followed by the bits of float32 that the
 format lacks. Rungs rise with the magnitude, so rounding and residuals are additions.
@@ -10,71 +10,86 @@ from adamite.formats.noise import Noise
 from adamite.ops import Array, Ops
 
 INFINITY = 0x7F800000
+SIGN = -0x80000000
 
 
 class Half(ABC):
     spare: int  # bits of a rung below the stored ones
 
     @abstractmethod
-    def _rung(self, xp: Ops, value: Array) -> Array: ...
-
-    @abstractmethod
     def _value(self, xp: Ops, stored: Array, refinement: Array) -> Array:
         """The user may have set a weight to zero or infinity since its refinement was made."""
+
+    @abstractmethod
+    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+        """The rung plus noise; and that plus `lift`, with the stored bits in its upper half."""
 
     def decode(self, xp: Ops, stored: Array, residual: Array = None, kept: int = 0) -> Array:
         """The float32 value of `stored`, refined by a residual of `kept` bits."""
         return self._value(xp, stored, _shifted(residual, self.spare - kept) if kept else None)
 
-    def encode(self, xp: Ops, value: Array, noise: Noise, kept: int = 0) -> tuple[Array, Array]:
-        """Round stochastically to 16 + `kept` bits: the nearest half, and the signed residual."""
-        rung = self._rung(xp, value)
-        if kept < self.spare:
-            rung = rung + noise.bits(self.spare - kept)
-        nearest = rung + (1 << (self.spare - 1)) if kept else rung
+    def encode(
+        self, xp: Ops, value: Array, noise: Noise, kept: int = 0, rounds: Array = None
+    ) -> tuple[Array, Array]:
+        """Round stochastically to 16 + `kept` bits: the nearest half, and the signed residual.
+
+        Where `rounds` is false, as it must be for NaN, a value may be cut toward zero instead.
+        """
+        draw = noise.bits(self.spare - kept) if kept < self.spare else 0
+        lift = 1 << (self.spare - 1) if kept else 0
+        rung, upper = self._rungs(
+            xp, value, draw, lift, value == value if rounds is None else rounds
+        )
         # Narrowing to `kept` bits in memory leaves the signed distance from the stored value.
-        return nearest >> self.spare, _shifted(rung, kept - self.spare)
+        return upper >> 16, _shifted(rung, kept - self.spare)
 
 
 class _BFloat16(Half):
     spare = 16
 
-    def _rung(self, xp: Ops, value: Array) -> Array:
-        # Noise must not carry a NaN's payload into the sign.
-        return xp.where(value == value, xp.bitcast(value, "int32"), 0x7FC00000)
-
     def _value(self, xp: Ops, stored: Array, refinement: Array) -> Array:
         value = xp.bitcast(stored << 16, "float32")
         if refinement is None:
             return value
+        # Only zero and infinity are their own doubles.
         refined = xp.bitcast((stored << 16) + refinement, "float32")
-        return xp.where((value != 0) & (abs(value) < float("inf")), refined, value)
+        return xp.where(value + value != value, refined, value)
+
+    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+        # An addition could carry a NaN's payload into the sign.
+        bits = xp.bitcast(value, "int32")
+        return bits + noise, xp.where(rounds, bits + noise + lift, bits)
 
 
 class _Float16(Half):
+    """Subnormals are evenly spaced, like one more octave below the normal numbers.
+
+    So a magnitude is *folded*: one under 2^-14 moves to between 2^-15 and 2^-14. The bits of
+    that float32 then differ from the rung by a constant.
+    """
+
     spare = 13
 
-    _INFINITY, _NAN = 0x7C00 << 13, 0x7E00 << 13
-    _NORMAL = 0x0400 << 13  # the smallest normal number
+    _NORMAL, _OVERFLOW = 2.0**-14, 2.0**16
     _REBIAS = 112 << 23  # float32's exponent bias less float16's
-    _SUBNORMAL_UNIT = 2.0**-37
-
-    def _rung(self, xp: Ops, value: Array) -> Array:
-        magnitude = xp.bitcast(abs(value), "int32")
-        normal = xp.minimum(magnitude - self._REBIAS, self._INFINITY)
-        small = xp.bitcast(xp.minimum(magnitude, self._REBIAS + self._NORMAL), "float32")
-        subnormal = xp.cast(small * (1 / self._SUBNORMAL_UNIT), "int32")
-        rung = xp.where(magnitude > INFINITY, self._NAN, xp.maximum(normal, subnormal))
-        return rung | ((xp.bitcast(value, "int32") >> 3) & (0x8000 << 13))
+    _INFINITY, _NAN = 0x7C00 << 13, 0x7E00 << 13
 
     def _value(self, xp: Ops, stored: Array, refinement: Array) -> Array:
-        rung = plain = (stored & 0x7FFF) << 13
-        if refinement is not None:
-            rung = xp.maximum(plain + refinement, 0)
-        subnormal = xp.bitcast(xp.cast(rung, "float32") * self._SUBNORMAL_UNIT, "int32")
-        finite = xp.where(rung < self._NORMAL, subnormal, rung + self._REBIAS)
+        if refinement is None and xp.has_float16:
+            return xp.cast(xp.bitcast(xp.cast(stored, "int16"), "float16"), "float32")
+        plain = (stored << 13) & (0x7FFF << 13)
+        rung = plain if refinement is None else plain + refinement
+        folded = xp.bitcast(rung + self._REBIAS, "float32")
+        finite = xp.bitcast(xp.minimum(folded, 2 * folded - self._NORMAL), "int32")
         magnitude = xp.where(plain < self._INFINITY, finite, plain | INFINITY)
-        return xp.bitcast(magnitude | (stored & -0x80000000), "float32")
+        return xp.bitcast((magnitude & ~SIGN) | (stored & SIGN), "float32")
+
+    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+        folded = xp.maximum(abs(value), 0.5 * abs(value) + 0.5 * self._NORMAL)
+        bits = xp.bitcast(xp.minimum(folded, self._OVERFLOW), "int32")
+        rung = xp.minimum(bits, self._NAN + self._REBIAS) + noise
+        # The bias lies above any residual, so it is taken off the stored bits alone.
+        return rung, ((rung + (lift - self._REBIAS)) << 3) | (xp.bitcast(value, "int32") & SIGN)
 
 
 def _shifted(x: Array, places: int) -> Array:

@@ -18,6 +18,7 @@ from adamite.engines.cpu.native import (
     struct,
     symbol,
 )
+from adamite.engines.cpu.worker import JOB
 
 MAJOR, MINOR = 0, 3
 REGISTRY = "adamite_xla_registry"
@@ -138,6 +139,7 @@ def handle(address: int) -> int:
         _ask(api, request, (_COUNT_THREADS, 32, frame.context, request + 40, 0))
         threads = min(threads, answer[5])
     header.running, header.api = max(threads, 1), api
+    record(scratch + _HEADER_SIZE, JOB, 0).threads = header.running
     if threads > 1 and _ask(api, request, (_CREATE_FUTURE, 24, np.int64(0), 0, 0)) == 0:
         frame.future = header.future = answer[2]
         for _ in range(threads - 1):

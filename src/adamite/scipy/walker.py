@@ -9,7 +9,7 @@ import numpy as np
 
 from adamite.core import options
 from adamite.core.state import Keeper
-from adamite.engines.cpu.kernels import kernel
+from adamite.engines.cpu import kernels
 from adamite.engines.cpu.native import (
     address_of,
     call,
@@ -19,7 +19,7 @@ from adamite.engines.cpu.native import (
     record,
     struct,
 )
-from adamite.engines.trace import trace_advance, trace_step
+from adamite.engines.trace import trace_step
 from adamite.numpy.host import HOST
 from adamite.numpy.optimizer import Optimizer
 from adamite.scipy.objective import Point
@@ -70,8 +70,8 @@ class Walker:
         for name, array in self._arrays.items():
             self._record[name] = address_of(array)
         self._record["size"], self._record["padded"] = size, len(weight)
-        self._record["advance"] = kernel(trace_advance(program)).address
-        self._record["step"] = kernel(trace_step(program), _LANES).address
+        self._record["advance"] = kernels.advance(program)
+        self._record["step"] = kernels.step(program, _LANES)
         self._record["bounded"] = np.isfinite(bounds).any()
         self._record["gtol"], self._record["xtol"] = gtol, xtol
         self._record["max_grad_norm"] = settings.max_grad_norm or np.inf

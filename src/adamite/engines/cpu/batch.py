@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adamite.engines.cpu import tiles, worker
-from adamite.engines.cpu.kernels import kernel
+from adamite.engines.cpu import kernels, tiles, worker
 from adamite.engines.cpu.native import address_of, compiled, row_addresses
 from adamite.engines.cpu.threads import run_on_threads, thread_count
 from adamite.engines.memory import Sparse, Tables, Task, View
-from adamite.engines.trace import SHRINK, trace_advance, trace_squares, trace_step
+from adamite.engines.trace import SHRINK, trace_step
 from adamite.ops import BLOCK, Array
 from adamite.program import Program
 
@@ -28,7 +27,7 @@ _MOST_PIECES = 256
 _WORTH_A_SPINNING_THREAD = 65536
 WORTH_A_SLEEPING_THREAD = 262144
 
-_TICKET, _READY, _MEASURING = range(3)
+_TICKET, _READY, _MEASURING, _THREADS = range(4)
 
 
 class CpuBatch:
@@ -51,7 +50,7 @@ class CpuBatch:
         self._scalars = _address_table(tasks, [list(p.scalars) for p in self._programs])
         width = max(len(trace_step(program).uniforms) for program in programs)
         self._coefficients = np.zeros((len(tasks), width))
-        advance = {program: kernel(trace_advance(program)).address for program in programs}
+        advance = {program: kernels.advance(program) for program in programs}
 
         self._rows = rows = np.zeros(len(tasks), worker.ROW)
         rows["gradient"] = row_addresses(gradients)[[task.index for task in tasks]]
@@ -70,6 +69,7 @@ class CpuBatch:
         self._pieces, self._shares = _cut(sizes)
         self._sums = np.zeros((len(self._pieces), 2))
         self._job = job = np.zeros(1, worker.JOB)
+        job["threads"] = 1
         job["row_count"], job["rows"] = len(rows), address_of(rows)
         job["share_count"], job["shares"] = len(self._shares) - 1, address_of(self._shares)
         job["pieces"], job["sums"] = address_of(self._pieces), address_of(self._sums)
@@ -91,9 +91,9 @@ class CpuBatch:
             program = _variant(task.program, layout.dtype, False)
 
         row = self._rows[index]
-        row["step"] = _step_kernel(program)
+        row["step"] = kernels.step(program)
         if self._can_measure:
-            row["squares"] = kernel(trace_squares(program.gradient)).address
+            row["squares"] = kernels.squares(program.gradient)
         self._programs[index] = program
         if isinstance(layout, View) and all(v.contiguous for v in (layout, *task.views.values())):
             row["walk"] = 0
@@ -112,7 +112,7 @@ class CpuBatch:
     def norm(self) -> float:
         if not self._can_measure:
             dtypes = [program.gradient for program in self._programs]
-            self._rows["squares"] = [kernel(trace_squares(dtype)).address for dtype in dtypes]
+            self._rows["squares"] = [kernels.squares(dtype) for dtype in dtypes]
             self._can_measure = True
         self._run(1, 1.0)
         sums = self._sums[:, 1]
@@ -151,17 +151,13 @@ class CpuBatch:
         else:
             # OpenMP rebuilds its team when the count changes, so it gets torch's own.
             threads = threads if self._beside_torch else min(threads, size // worth)
+            words[_THREADS] = threads
             run_on_threads(self._work, self._address, threads, self._beside_torch)
 
 
 @cache
 def _variant(program: Program, gradient: str, masked: bool) -> Program:
     return replace(program, gradient=gradient, masked=masked)
-
-
-@cache
-def _step_kernel(program: Program) -> int:
-    return kernel(trace_step(program)).address
 
 
 def _address_table(tasks: Sequence[Task], names: Sequence[Sequence[str]]) -> NDArray[np.int64]:

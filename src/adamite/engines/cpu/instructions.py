@@ -1,6 +1,6 @@
 """The LLVM instruction for each traced operation, on scalars or on vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -11,8 +11,10 @@ from adamite.engines.trace import Node
 TYPES = {
     "float64": ir.DoubleType(),
     "float32": ir.FloatType(),
+    "float16": ir.HalfType(),
     "int64": ir.IntType(64),
     "int32": ir.IntType(32),
+    "int16": ir.IntType(16),
     "bool": ir.IntType(1),
 }
 _SUFFIX = {"float64": "f64", "float32": "f32", "int32": "i32"}
@@ -34,13 +36,17 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, empty, ir.Constant(vector_of(TYPES["int32"], lanes), None))
 
 
-def builtin(builder: Any, name: str, dtype: str, args: Sequence[Any], result: Any = None) -> Any:
+def builtin(builder: Any, name: str, dtype: str, args: Sequence[Any]) -> Any:
     """Call the LLVM intrinsic `name`, which is overloaded on its first argument."""
     kind = args[0].type
     lanes = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
-    signature = ir.FunctionType(result or kind, [arg.type for arg in args])
-    name = f"llvm.{name}.{lanes}{_SUFFIX[dtype]}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    return call_llvm(builder, f"{name}.{lanes}{_SUFFIX[dtype]}", kind, args)
+
+
+def call_llvm(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, args)
 
 
 def emit(builder: Any, node: Node, args: Sequence[Any], lanes: int) -> Any:
@@ -73,7 +79,39 @@ def emit(builder: Any, node: Node, args: Sequence[Any], lanes: int) -> Any:
 
 
 def _conversion(source: str, target: str) -> str:
-    wider = target.endswith("64")
+    wider = target[-2:] > source[-2:]
     if "float" in source:
         return ("fpext" if wider else "fptrunc") if "float" in target else "fptosi"
     return "sitofp" if "float" in target else "sext" if wider else "trunc"
+
+
+def shuffle(builder: Any, a: Any, b: Any, picks: Iterable[int]) -> Any:
+    """The chosen lanes of `a` followed by `b`."""
+    picks = list(picks)
+    return builder.shuffle_vector(a, b, ir.Constant(vector_of(TYPES["int32"], len(picks)), picks))
+
+
+def narrowed(builder: Any, name: str, vector: Any, lanes: int) -> Any:
+    """Join the halves of a vector by the intrinsic `name`, until `lanes` are left."""
+    while (half := vector.type.count // 2) >= lanes:
+        halves = [shuffle(builder, vector, vector, range(k, k + half)) for k in (0, half)]
+        vector = builtin(builder, name, "int32", halves)
+    return vector
+
+
+def reduce_each(builder: Any, name: str, vectors: Sequence[Any]) -> Any:
+    """A vector of each one's reduction. Together they take far fewer shuffles than apart."""
+    count = len(vectors)
+    while len(vectors) > 1 or vectors[0].type.count > count:
+        lanes = vectors[0].type.count * min(len(vectors), 2)
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [
+            builtin(
+                builder,
+                name,
+                "int32",
+                [shuffle(builder, *pair, range(k, lanes, 2)) for k in (0, 1)],
+            )
+            for pair in pairs
+        ]
+    return vectors[0]

@@ -9,21 +9,40 @@ from numba.extending import intrinsic
 
 from adamite.engines.cpu.instructions import TYPES, emit
 from adamite.engines.cpu.loops import LANES, emit_span, word_at
-from adamite.engines.cpu.native import WORD, Native
-from adamite.engines.trace import Graph
+from adamite.engines.cpu.native import WORD, Native, target_features
+from adamite.engines.trace import Graph, trace_advance, trace_squares, trace_step
+from adamite.program import Program
 
 # Numba caches a closure only if it can pickle it, so kernels name their graph by digest.
 _GRAPHS: dict[str, tuple[Graph, int]] = {}
 
 
-@cache
-def kernel(graph: Graph, lanes: int = LANES) -> Native:
-    """The compiled form of a graph.
+# Without the instruction, LLVM would call a library that Numba does not link.
+_HAS_FLOAT16 = "+f16c" in target_features()
 
-    With operands it is `(addresses, first, count, uniforms)`, and adds any total to the
-    float64 after the uniforms. Without, it is `(addresses of scalars, address of scale,
-    numbers, coefficients)`, and advances the scalars in place.
+
+@cache
+def advance(program: Program) -> int:
+    """The address of `(addresses of scalars, address of scale, numbers, coefficients)`.
+
+    It advances the scalars in place.
     """
+    return _kernel(trace_advance(program), 1).address
+
+
+@cache
+def step(program: Program, lanes: int = LANES) -> int:
+    """The address of `(addresses of operands, first, count, coefficients)`."""
+    return _kernel(trace_step(program, _HAS_FLOAT16), lanes).address
+
+
+@cache
+def squares(dtype: str) -> int:
+    """As `step`, with a scale for coefficients. It adds the sum to the float64 after that."""
+    return _kernel(trace_squares(dtype, _HAS_FLOAT16), LANES).address
+
+
+def _kernel(graph: Graph, lanes: int) -> Native:
     digest = sha256(f"{graph} {lanes}".encode()).hexdigest()
     _GRAPHS[digest] = graph, lanes
     return _compile(digest)

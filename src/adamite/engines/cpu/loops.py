@@ -10,15 +10,25 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from adamite.engines.cpu.instructions import TYPES, builtin, emit, splat, vector_of
+from adamite.engines.cpu import access
+from adamite.engines.cpu.instructions import (
+    TYPES,
+    builtin,
+    emit,
+    narrowed,
+    reduce_each,
+    splat,
+    vector_of,
+)
 from adamite.engines.cpu.native import BYTES, WORD, emit_prefetch, target_features
 from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies, ancestors
 from adamite.ops import BLOCK, ITEMSIZE, Operand
 
 # Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
 LANES = 32 if "+avx512f" in target_features() else 16
-_PREFETCH_AHEAD = 512  # elements
-_BLOCKS_TOGETHER = 4
+_PREFETCH_BYTES = 3072
+_BLOCKS_TOGETHER = 8
+_PARTIAL_LANES = LANES // 2
 _REDUCERS = {"block_max": ("smax", -(2**31)), "block_min": ("smin", 2**31 - 1)}
 _FLOAT64 = TYPES["float64"]
 
@@ -42,7 +52,7 @@ def emit_span(
 
     def addresses(position: Any) -> list[Any]:
         pairs = zip(bases, graph.operands, strict=True)
-        return [_element(builder, base, operand, position) for base, operand in pairs]
+        return [access.element(builder, base, operand, position) for base, operand in pairs]
 
     with builder.if_then(builder.icmp_signed(">", whole, WORD(0))):
         builder.call(loop.function, [first, whole, uniforms, *addresses(first)])
@@ -63,11 +73,6 @@ def emit_span(
         builder.call(loop.function, [start, WORD(loop.unit), uniforms, *places])
         for copy in copies:
             cgutils.raw_memcpy(builder, *copy)
-
-
-def _element(builder: Any, base: Any, operand: Operand, position: Any) -> Any:
-    index = builder.udiv(position, WORD(BLOCK)) if operand.per_block else position
-    return builder.add(base, builder.mul(index, WORD(ITEMSIZE[operand.dtype])))
 
 
 def _scratch(builder: Any, kind: Any, count: int) -> Any:
@@ -100,20 +105,24 @@ class _Loop:
 
     def _plan_passes(self) -> None:
         """Give each elementwise node to the first pass that needs it, and plan what passes keep."""
-        roots = [*self._graph.outputs.values()]
-        roots += [node.args[0] for node in self._nodes if node.op in REDUCTIONS]
-        # Every load comes before any store, which could overwrite it.
-        roots += [node for node in self._nodes if node.op == "load"]
+        last = max(self._stage.values())
+        # The first pass has the most to do, so what feeds no reduction waits for the last.
+        roots = [(last, node) for node in self._graph.outputs.values()]
+        roots += [(self._stage[n.index] - 1, n.args[0]) for n in self._nodes if n.op in REDUCTIONS]
         home: dict[int, int] = {}
         self._passes: list[list[Node]] = []
-        for stage in range(max(self._stage.values()) + 1):
-            due = [root for root in roots if self._stage[root.index] == stage]
+        for stage in range(last + 1):
+            due = [root for when, root in roots if when == stage]
             nodes = ancestors(due, lambda n: n.varies != Varies.BY_ELEMENT or n.index in home)
             home.update((node.index, stage) for node in nodes)
             self._passes.append(nodes)
 
         self._kept: dict[int, Any] = {}
+        self._partial: dict[int, Any] = {}
         for node in self._nodes:
+            if node.op in REDUCTIONS:
+                kind = vector_of(TYPES[node.dtype], _PARTIAL_LANES)
+                self._partial[node.index] = _scratch(self._builder, kind, self._together)
             if node.varies == Varies.BY_BLOCK:
                 self._kept[node.index] = _scratch(self._builder, TYPES[node.dtype], self._together)
             for arg in node.args:
@@ -131,6 +140,7 @@ class _Loop:
             elif node.varies == Varies.BY_CALL:
                 args = [self._constants[arg.index] for arg in node.args]
                 self._constants[node.index] = emit(b, node, args, 1)
+        self._start_ramps()
         zeros = ir.Constant(vector_of(_FLOAT64, self._lanes), None)
         self._total = cgutils.alloca_once_value(b, zeros)
 
@@ -141,12 +151,12 @@ class _Loop:
             units = (
                 b.select(b.icmp_signed("<", left, most), left, most) if self._together > 1 else most
             )
-            # Each stage takes several blocks, so one's reduction overlaps the next one's pass.
-            for stage in range(-1, len(self._passes)):
+            for stage in range(len(self._passes)):
+                self._emit_block_values(stage, first, units)
                 with cgutils.for_range(b, units) as unit:
-                    start = b.add(first, b.mul(unit.index, WORD(self.unit)))
-                    reduced = self._emit_pass(stage, start, unit.index) if stage >= 0 else {}
-                    self._emit_block_values(stage + 1, start, unit.index, reduced)
+                    self._emit_pass(
+                        stage, b.add(first, b.mul(unit.index, WORD(self.unit))), unit.index
+                    )
 
         if "total" in self._graph.outputs:
             cell = word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
@@ -156,6 +166,25 @@ class _Loop:
             b.store(total, cell)
         b.ret_void()
 
+    def _start_ramps(self) -> None:
+        """A value that is linear in the position, as noise is, costs one addition a vector."""
+        b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
+        values, rises = dict(self._constants), dict[int, Any]()
+        for node in self._nodes:
+            varying = [arg.index for arg in node.args if arg.varies != Varies.BY_CALL]
+            if node.op == "position":
+                first = splat(b, b.trunc(self._first, integer), lanes)
+                values[node.index] = b.add(first, ir.Constant(first.type, list(range(lanes))))
+                rises[node.index] = integer(lanes)
+            elif node.op in ("add", "mul") and len(varying) == 1 and varying[0] in rises:
+                values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], lanes)
+                factors = [rises.get(arg.index, values[arg.index]) for arg in node.args]
+                rises[node.index] = b.mul(*factors) if node.op == "mul" else rises[varying[0]]
+        self._ramps = {
+            index: (cgutils.alloca_once_value(b, values[index]), splat(b, rise, lanes))
+            for index, rise in rises.items()
+        }
+
     def _recall(self, nodes: Sequence[Node], unit: Any) -> dict[int, Any]:
         """The scalars that `nodes` may use."""
         b, values = self._builder, dict(self._constants)
@@ -163,25 +192,31 @@ class _Loop:
             values[arg.index] = b.load(b.gep(self._kept[arg.index], [unit]))
         return values
 
-    def _emit_block_values(
-        self, stage: int, start: Any, unit: Any, reduced: dict[int, Any]
-    ) -> None:
-        b = self._builder
-        of_block = (node for node in self._nodes if node.varies == Varies.BY_BLOCK)
-        nodes = [node for node in of_block if self._stage[node.index] == stage]
-        values = self._recall(nodes, unit) | reduced
-        for node in nodes:
+    def _emit_block_values(self, stage: int, start: Any, units: Any) -> None:
+        """What each block has one of, for all the blocks at once: a block to a lane."""
+        b, lanes, values = self._builder, self._together, dict(self._constants)
+        for node in (node for node in self._nodes if node.varies == Varies.BY_BLOCK):
+            cell = b.bitcast(
+                self._kept[node.index], vector_of(TYPES[node.dtype], lanes).as_pointer()
+            )
+            if self._stage[node.index] != stage:
+                values[node.index] = b.load(cell)
+                continue
             if node.op == "load":
-                values[node.index] = self._load(node.detail, start, 1)
-            elif node.op not in REDUCTIONS:
-                values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], 1)
-            b.store(values[node.index], b.gep(self._kept[node.index], [unit]))
+                value = access.load_first(b, *self._place(node.detail, start), units, lanes)
+            elif node.op in REDUCTIONS:
+                rows = [b.load(b.gep(self._partial[node.index], [WORD(k)])) for k in range(lanes)]
+                value = reduce_each(b, _REDUCERS[node.op][0], rows)
+            else:
+                value = emit(b, node, [values[arg.index] for arg in node.args], lanes)
+            values[node.index] = value
+            b.store(value, cell)
         for name, node in self._graph.outputs.items():
             if node.varies == Varies.BY_BLOCK and self._stage[node.index] == stage:
-                self._store(name, values[node.index], start, 1)
+                access.store_first(b, self._place(name, start)[1], values[node.index], units)
 
-    def _emit_pass(self, stage: int, start: Any, unit: Any) -> dict[int, Any]:
-        """One pass over a unit. Returns the reductions that it completes."""
+    def _emit_pass(self, stage: int, start: Any, unit: Any) -> None:
+        """One pass over a unit. It leaves each of its reductions as a vector."""
         b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         reductions = []
         for node in self._nodes:
@@ -202,12 +237,11 @@ class _Loop:
                 if name == "total":
                     total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
                     b.store(total, self._total)
-                elif node.varies == Varies.BY_ELEMENT and self._stage[node.index] == stage:
-                    self._store(name, values[node.index], offset, lanes)
-        return {
-            node.index: builtin(b, f"vector.reduce.{name}", "int32", [b.load(best)], integer)
-            for node, name, best in reductions
-        }
+                elif node.varies == Varies.BY_ELEMENT and stage == len(self._passes) - 1:
+                    self._store(name, values, offset)
+        for node, name, best in reductions:
+            partial = narrowed(b, name, b.load(best), _PARTIAL_LANES)
+            b.store(partial, b.gep(self._partial[node.index], [unit]))
 
     def _emit_vectors(
         self, nodes: Sequence[Node], values: dict[int, Any], offset: Any, place: Any
@@ -218,44 +252,43 @@ class _Loop:
                 if arg.index not in values:
                     values[arg.index] = b.load(b.gep(self._kept[arg.index], [place]))
             if node.op == "load":
-                value = self._load(node.detail, offset, lanes)
-            elif node.op == "position":
-                base = splat(b, b.trunc(b.add(self._first, offset), TYPES["int32"]), lanes)
-                value = b.add(base, ir.Constant(base.type, list(range(lanes))))
+                value = access.load(b, *self._place(node.detail, offset), lanes)
+            elif node.index in self._ramps:
+                cell, rise = self._ramps[node.index]
+                value = b.load(cell)
+                b.store(b.add(value, rise), cell)
             else:
-                value = emit(b, node, [values[arg.index] for arg in node.args], lanes)
+                value = self._compute(node, [values[arg.index] for arg in node.args])
             values[node.index] = value
             if node.index in self._kept:
                 b.store(value, b.gep(self._kept[node.index], [place]))
         return values
 
     def _prefetch(self, stage: int, offset: Any) -> None:
-        """Share the operands among the passes, so that memory stays busy during all of them."""
-        streams = [pair for pair in self._operands.values() if not pair[0].per_block]
-        ahead = self._builder.add(offset, WORD(max(_PREFETCH_AHEAD, self.unit * self._together)))
-        for operand, base in streams[stage :: len(self._passes)]:
-            address = _element(self._builder, base, operand, ahead)
-            for line in range(0, self._lanes * ITEMSIZE[operand.dtype], 64):
-                emit_prefetch(self._builder, self._builder.add(address, WORD(line)))
+        """Ask for what this pass will load from the next units."""
+        b = self._builder
+        for node in (node for node in self._passes[stage] if node.op == "load"):
+            operand, address = self._place(node.detail, offset)
+            size = ITEMSIZE[operand.dtype]
+            ahead = max(_PREFETCH_BYTES, size * self.unit * self._together)
+            for line in range(0, self._lanes * size, 64):
+                emit_prefetch(b, b.add(address, WORD(ahead + line)))
 
-    def _pointer(self, name: str, offset: Any, lanes: int) -> tuple[Any, str]:
+    def _place(self, name: str, offset: Any) -> tuple[Operand, Any]:
         operand, base = self._operands[name]
-        element = TYPES.get(operand.dtype) or ir.IntType(8 * ITEMSIZE[operand.dtype])
-        address = _element(self._builder, base, operand, offset)
-        return self._builder.inttoptr(
-            address, vector_of(element, lanes).as_pointer()
-        ), operand.dtype
+        return operand, access.element(self._builder, base, operand, offset)
 
-    def _load(self, name: str, offset: Any, lanes: int) -> Any:
-        pointer, dtype = self._pointer(name, offset, lanes)
-        value = self._builder.load(pointer, align=1)
-        if dtype in TYPES:
-            return value
-        extend = self._builder.zext if dtype == "uint8" else self._builder.sext
-        return extend(value, vector_of(TYPES["int32"], lanes))
+    def _compute(self, node: Node, args: Sequence[Any]) -> Any:
+        if node.op == "shl" and node.args[0].op == "load":
+            operand, _ = self._operands[node.args[0].detail]
+            if access.shifted_part(node, "shl", operand) == 4 // ITEMSIZE[operand.dtype] - 1:
+                return access.raised(self._builder, args[0], operand)
+        return emit(self._builder, node, args, self._lanes)
 
-    def _store(self, name: str, value: Any, offset: Any, lanes: int) -> None:
-        pointer, dtype = self._pointer(name, offset, lanes)
-        if dtype not in TYPES:
-            value = self._builder.trunc(value, pointer.type.pointee)
-        self._builder.store(value, pointer, align=1)
+    def _store(self, name: str, values: dict[int, Any], offset: Any) -> None:
+        node, (operand, address) = self._graph.outputs[name], self._place(name, offset)
+        part = access.shifted_part(node, "shr", operand)
+        if part is None:
+            access.store(self._builder, operand, address, values[node.index], self._lanes)
+        else:
+            access.store_part(self._builder, operand, address, values[node.args[0].index], part)

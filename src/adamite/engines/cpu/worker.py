@@ -17,7 +17,7 @@ from adamite.engines.cpu.native import (
 )
 
 JOB = struct(
-    "ticket ready measuring row_count rows pieces share_count shares sums",
+    "ticket ready measuring threads row_count rows pieces share_count shares sums",
     floats="scale",
 )
 """One pass over all tensors. Ticket 0 prepares the rows, and each later one is a share."""
@@ -66,9 +66,35 @@ def _prepare(job: Any, scale: int) -> None:
         row.uniforms = last.coefficients
 
 
+@helper
+def _run_pieces(job: Any, start: int, stop: int) -> None:
+    for index in range(start, stop):
+        piece = record(job.pieces, PIECE, index)
+        row = record(job.rows, ROW, piece.row)
+        kernel, uniforms = row.step, row.uniforms
+        if job.measuring != 0:
+            # Each piece has its own sum, so the total does not depend on the threads.
+            kernel, uniforms = row.squares, job.sums + 16 * index
+            pointer(uniforms, np.float64)[0] = job.scale
+            pointer(uniforms, np.float64)[1] = 0.0
+        if pointer(row.operands, np.int64)[0] == 0:
+            continue
+        if piece.first == 0 and piece.row + 1 < job.row_count and job.measuring == 0:
+            # A small tensor is over before the hardware has noticed a stream.
+            following = record(job.rows, ROW, piece.row + 1)
+            for k in range(following.operand_count):
+                for line in range(0, 512, 64):
+                    prefetch(pointer(following.operands, np.int64)[k] + line)
+        if row.walk == 0:
+            call(kernel, (row.operands, piece.first, piece.count, uniforms))
+        else:
+            span = (piece.first, piece.count, uniforms)
+            call(row.walk, (row.layout, job.measuring, kernel, row.operands) + span)  # noqa: RUF005
+
+
 def work(address: int) -> int:
     job = record(address, JOB, 0)
-    ticket = fetch_add(address, 1)
+    ticket, taken = fetch_add(address, 1), 1
     if ticket == 0:
         # Counts advance in the same call as the weights, so an interrupt cannot part them.
         _prepare(job, address + _SCALE)
@@ -79,27 +105,8 @@ def work(address: int) -> int:
 
     shares = pointer(job.shares, np.int64)
     while ticket <= job.share_count:
-        for index in range(shares[ticket - 1], shares[ticket]):
-            piece = record(job.pieces, PIECE, index)
-            row = record(job.rows, ROW, piece.row)
-            kernel, uniforms = row.step, row.uniforms
-            if job.measuring != 0:
-                # Each piece has its own sum, so the total does not depend on the threads.
-                kernel, uniforms = row.squares, job.sums + 16 * index
-                pointer(uniforms, np.float64)[0] = job.scale
-                pointer(uniforms, np.float64)[1] = 0.0
-            if pointer(row.operands, np.int64)[0] == 0:
-                continue
-            if piece.first == 0 and piece.row + 1 < job.row_count and job.measuring == 0:
-                # A small tensor is over before the hardware has noticed a stream.
-                following = record(job.rows, ROW, piece.row + 1)
-                for k in range(following.operand_count):
-                    for line in range(0, 512, 64):
-                        prefetch(pointer(following.operands, np.int64)[k] + line)
-            if row.walk == 0:
-                call(kernel, (row.operands, piece.first, piece.count, uniforms))
-            else:
-                span = (piece.first, piece.count, uniforms)
-                call(row.walk, (row.layout, job.measuring, kernel, row.operands) + span)  # noqa: RUF005
-        ticket = fetch_add(address, 1)
+        _run_pieces(job, shares[ticket - 1], shares[min(ticket - 1 + taken, job.share_count)])
+        # Long runs keep a thread's prefetches its own, and short last ones even out the finish.
+        taken = max((job.share_count - fetch_add(address, 0)) // (4 * job.threads), 1)
+        ticket = fetch_add(address, taken)
     return 0
