@@ -36,8 +36,9 @@ class Pair(RuleBasedStateMachine):
 
     def new_parameters(self, shapes, seed):
         torch.manual_seed(seed)
-        theirs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
-        ours = [self.guarded(p, seed + k) for k, p in enumerate(theirs)]
+        # The optimizer treats parameters with one shape and layout in bulk.
+        theirs = [torch.randn(shape, dtype=torch.float64) for shape in shapes * (1 + seed % 3)]
+        ours = [self.guarded(p, seed + k % len(shapes)) for k, p in enumerate(theirs)]
         self.pairs += zip(ours, theirs, strict=True)
         return ours, theirs
 

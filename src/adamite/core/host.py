@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from math import hypot
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from adamite.engines.array import ArrayOps
+from adamite.engines.cpu.objects import Reader
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import Array
 
@@ -15,20 +16,6 @@ if TYPE_CHECKING:
 
 NormJoiner = Callable[[Sequence[tuple[Hashable, Array]]], Array]
 """Gives the global norm, from the scope and the norm of each batch."""
-
-
-class Reader(NamedTuple):
-    """How compiled code reads one of the host's arrays."""
-
-    array_type: type
-    dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
-    # Byte offsets: object to TensorImpl, that to StorageImpl, and that to its data and its size.
-    storage: tuple[int, int, int, int] = (0, 0, 0, 0)
-    is_neg: object = None
-    is_conj: object = None
-    wrapper_type: type | None = None  # its instances keep their array in a slot
-    inner: str = ""  # that slot
-    placement: str = ""  # a slot whose value must stay the same object
 
 
 class Host(ArrayOps):
@@ -67,6 +54,14 @@ class Host(ArrayOps):
     @abstractmethod
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         """A real array on the device of `like`, laid out in `order`."""
+
+    @abstractmethod
+    def zeros_like(self, model: Array, count: int) -> list[Array]:
+        """New arrays with the shape, dtype and strides of a plain one that this host made."""
+
+    @abstractmethod
+    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
+        """As `zeros_like`, with the values of `sources`."""
 
     @abstractmethod
     def as_parameter(self, x: Array, parameter: Array) -> Array:

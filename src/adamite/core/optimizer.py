@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from adamite.core import options
-from adamite.core.plan import Group, members
+from adamite.core.groups import Group, members
 from adamite.core.state import Keeper
 from adamite.core.stepper import Stepper
 from adamite.ops import Array

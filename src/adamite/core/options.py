@@ -134,6 +134,11 @@ def number(name: str, value: Any) -> Array:
     return result
 
 
+def initial_values(rule: Rule, group: Mapping[str, Any]) -> dict[str, float]:
+    """What each slot starts from."""
+    return {slot.name: float(group.get(slot.initial or "", 0)) for slot in rule.slots}
+
+
 def storage(group: Mapping[str, Any]) -> tuple[int | None, int]:
     """A group's `state_bits` and `residual_bits`."""
     state_bits = _choice("state_bits", group.get("state_bits"), (None, 32, 16, 8))

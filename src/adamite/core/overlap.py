@@ -1,6 +1,6 @@
 """Finds arrays that share memory, which threads would race to write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -14,15 +14,20 @@ from adamite.ops import ITEMSIZE
 _MOST_WORK = 10**6
 
 
+def check_distinct(name: str, view: View) -> None:
+    """Refuse a view whose own elements share memory."""
+    if _repeats(view.shape, view.strides, ITEMSIZE[view.dtype]):
+        raise ValueError(
+            f"{name} overlaps itself in memory (shape {view.shape}, strides {view.strides} "
+            "bytes), so its elements cannot be updated separately. Copy it"
+        )
+
+
 def check_disjoint(views: Sequence[tuple[str, View]]) -> None:
     """Refuse named views that share a byte. Interleaved ones, such as columns, are fine."""
     spans = []
     for index, (name, view) in enumerate(views):
-        if _repeats(view.shape, view.strides, ITEMSIZE[view.dtype]):
-            raise ValueError(
-                f"{name} overlaps itself in memory (shape {view.shape}, strides {view.strides} "
-                "bytes), so its elements cannot be updated separately. Copy it"
-            )
+        check_distinct(name, view)
         low, high = view.reach
         if view.address and high > low:
             spans.append((view.address + low, view.address + high, index))
@@ -39,15 +44,26 @@ def check_disjoint(views: Sequence[tuple[str, View]]) -> None:
         unfinished.append((end, index))
 
 
-def extents(views: Sequence[View]) -> NDArray[np.int64]:
-    """Two rows: sorted starts, and the furthest end of any view that starts no later."""
-    spans = [(0, 0)]
-    for view in views:
-        low, high = view.reach
-        if high > low:
-            spans.append((view.address + low, view.address + high))
-    starts, ends = np.array(sorted(spans), np.int64).T
-    return np.array([starts, np.maximum.accumulate(ends)])
+def extents(placed: Iterable[tuple[Mapping[str, View], NDArray[np.int64]]]) -> NDArray[np.int64]:
+    """Two rows: sorted starts, and the furthest end of any array that starts no later.
+
+    Each set of views comes with rows of addresses, which have a column for each view.
+    """
+    parts: list[NDArray[Any]] = [np.zeros((1, 2), np.int64)]
+    for views, addresses in placed:
+        parts.append(
+            (addresses[..., None] + [view.reach for view in views.values()]).reshape(-1, 2)
+        )
+    spans = np.concatenate(parts)
+    empty = spans[:, 0] == spans[:, 1]
+    empty[0] = False
+    starts, ends = spans[~empty].T
+    order = starts.argsort()
+    return np.array([starts[order], np.maximum.accumulate(ends[order])])
+
+
+def lie_apart(extents: NDArray[np.int64]) -> bool:
+    return bool((extents[0, 1:] >= extents[1, :-1]).all())
 
 
 def touches(extents: NDArray[np.int64], start: int, end: int) -> bool:

@@ -1,81 +1,38 @@
 """The tables for a step, built once with every check, and reused while nothing moves."""
 
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
-from math import inf
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from adamite.core import options
+from adamite.core import options, twins
+from adamite.core.groups import Group, GroupWatch, members, tags
 from adamite.core.guard import ALL_BOUND, Guard
 from adamite.core.host import Host
-from adamite.core.overlap import check_disjoint, extents, touches
+from adamite.core.overlap import check_disjoint, check_distinct, extents, lie_apart, touches
 from adamite.core.state import Keeper
 from adamite.engines.memory import Batch, Tables, Task, View
 from adamite.ops import Array
 from adamite.program import hyperparameters
 from adamite.rules import Rule
 
-Group = dict[str, Any]
 State = MutableMapping[Any, dict[str, Any]]
 
-
-def members(groups: Sequence[Group]) -> Iterator[tuple[int, Array, str]]:
-    """The group index, array and name of each parameter, once even if it is listed twice."""
-    seen = set()
-    for index, group in enumerate(groups):
-        names = group.get("param_names", ())
-        for position, parameter in enumerate(group["params"]):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                if position < len(names):
-                    yield index, parameter, f"parameter {names[position]!r}"
-                else:
-                    yield index, parameter, f"parameter {position} of group {index}"
+_NO_STATE: Mapping[str, Any] = MappingProxyType({})
 
 
-class _GroupWatch:
-    """Keeps a group's row of hyperparameters current, at little cost when only lr changes."""
+@dataclass(slots=True)
+class _Checked:
+    """Twins that have passed the checks. `views` are of what the first already has in memory."""
 
-    def __init__(self, rule: type[Rule], group: Group, row: Any) -> None:
-        self._rule, self._row, self.params = rule, row, group["params"]
-        self._cells = row.data
-        self.values: dict[str, Array] = {}
-        self.settings = self._read(group)
-
-    def _read(self, group: Group) -> options.Settings:
-        settings, values = options.read(self._rule, group)
-        self.values.update(values)
-        # Tensors on a device reach their engine through `values`.
-        self._row[:] = [
-            x if type(x) is float else x.item() if x.is_cpu else np.nan for x in values.values()
-        ]
-        # Tensors, arrays and lists can change in place, so they are read at every step.
-        given = (*(group.get(name) for name in values), *group.get("betas", ()))
-        steady = type(group.get("betas", ())) is tuple and not any(map(_mutable, given))
-        self._seen = dict(group) if steady else {}
-        return settings
-
-    def refresh(self, group: Group) -> bool:
-        """False if the group needs another plan."""
-        if group["params"] is not self.params:
-            return False
-        lr = self._seen["lr"] = group["lr"]
-        try:
-            if isinstance(lr, float) and 0.0 <= lr < inf and group == self._seen:
-                self._cells[0] = self.values["lr"] = lr
-                return True
-        except (RuntimeError, ValueError):  # a value of the user's does not compare
-            pass
-        if self._read(group) == self.settings:
-            return True
-        self._seen = {}
-        return False
-
-
-def _mutable(value: Any) -> bool:
-    return not (value is None or isinstance(value, int | float | np.generic))
+    indices: list[int]
+    keeper: Keeper
+    engine: str
+    views: dict[str, View]
 
 
 class Plan:
@@ -91,7 +48,7 @@ class Plan:
     ) -> None:
         self._host = host
         numbers = np.zeros((len(groups), len(hyperparameters(rule))))
-        self._watches = [_GroupWatch(rule, *pair) for pair in zip(groups, numbers, strict=True)]
+        self._watches = [GroupWatch(rule, *pair) for pair in zip(groups, numbers, strict=True)]
         self.settings = self._watches[0].settings
         options.check_agreement(groups)
         self._lists = [watch.params for watch in self._watches]
@@ -102,81 +59,113 @@ class Plan:
             self._join_norms = host.norm_joiner(self.parameters)
         self._addresses = np.zeros(len(self.parameters), np.int64)
 
-        keepers = self._checked_keepers(groups, state, gradients_of(self.parameters))
-        # Choosing an engine can refuse a parameter, so it comes before any state is touched.
-        chosen = {
-            index: host.engine(keeper.parameter, self._watches[self._members[index][0]].settings)
-            for index, keeper in keepers.items()
-        }
-        self._tasks: dict[int, Task] = {}
+        keys = [host.key(parameter, name) for _, parameter, name in self._members]
+        entries = [state.get(key, _NO_STATE) for key in keys]
+        checked = self._checked(groups, entries, gradients_of(self.parameters))
+        self._check_overlap(checked, entries)
+        del entries
+
         engines: dict[tuple[str, str, Hashable], list[Task]] = {}
-        for index, keeper in keepers.items():
-            group, parameter, name = self._members[index]
-            settings = self._watches[group].settings
-            engine = chosen[index]
-            key = host.key(parameter, name)
-            entry = _conform(keeper, state, key)
-            order = keeper.order(entry)
-            arrays = keeper.arrays(entry, order) if "dim_order" in entry else entry
-            views = keeper.views(entry, order)
-            flags = settings.lazy, settings.differentiable, settings.capturable
-            task = Task(index, group, keeper.program, order, *flags, views, parameter, arrays)
-            self._tasks[index] = task
-            engines.setdefault((engine, keeper.view.device, host.scope(parameter)), []).append(task)
+        for each in checked:
+            task = self._task(each, state, [keys[index] for index in each.indices])
+            place = each.engine, each.keeper.view.device, host.scope(each.keeper.parameter)
+            engines.setdefault(place, []).append(task)
 
         tables = Tables(self._addresses, numbers, [watch.values for watch in self._watches])
         self.batches: list[Batch] = []
-        self._batch_of: dict[int, tuple[str, Batch]] = {}
+        self._work: dict[int, tuple[str, Batch, Task]] = {}
         for (engine, *_), tasks in engines.items():
             self.batches.append(host.batch(engine, tasks, tables))
-            self._batch_of.update((task.index, (engine, self.batches[-1])) for task in tasks)
+            for task in tasks:
+                self._work.update(dict.fromkeys(task.indices, (engine, self.batches[-1], task)))
 
-        self._scopes = [scope for *_, scope in engines]
-        self._written = extents([v for task in self._tasks.values() for v in task.views.values()])
+        tasks = [task for some in engines.values() for task in some]
+        self._unbound, self._scopes = set(tasks), [scope for *_, scope in engines]
+        self._written = extents((task.views, task.addresses) for task in tasks)
         self._guard: Guard | None = None
         # The array engine's tensors may be unreadable from compiled code, so it plans each step.
         if all(engine != "array" for engine, *_ in engines):
-            ranks = [getattr(parameter, "ndim", 0) for parameter in self.parameters]
-            self._guard = Guard(host.reader, ranks, self._written, self._addresses)
+            rank = max((len(task.order) for task in tasks), default=0)
+            self._guard = Guard(host.reader, rank, self._written, self._addresses)
             self._guard.remember([state, *self._lists])
             # The picture names keys by their addresses, which must not be reused.
-            self._keys = [(key, *entry) for key, entry in state.items() if isinstance(entry, dict)]
+            self._keys = [*state, *(k for x in state.values() if isinstance(x, dict) for k in x)]
 
-    def _checked_keepers(
-        self, groups: Sequence[Group], state: State, gradients: Sequence[Array]
-    ) -> dict[int, Keeper]:
-        """A keeper for each parameter that has a gradient now, or has had one."""
-        host, keepers = self._host, {}
-        written: list[tuple[str, View]] = []
-        for index, (group, parameter, name) in enumerate(self._members):
-            entry, gradient = state.get(host.key(parameter, name), {}), gradients[index]
+    def _checked(
+        self, groups: Sequence[Group], entries: Sequence[Any], gradients: Sequence[Array]
+    ) -> list[_Checked]:
+        """The parameters that have a gradient now, or have had one."""
+        host, checked = self._host, []
+        tag_of = tags(groups, [watch.settings for watch in self._watches])
+        tagged = [tag_of[group] for group, _, _ in self._members]
+        for indices in twins.find(host, tagged, entries, self.parameters, gradients):
+            entry, gradient = entries[indices[0]], gradients[indices[0]]
             if gradient is None and not entry:
                 continue
+            group, parameter, name = self._members[indices[0]]
+            settings = self._watches[group].settings
             try:
-                keeper = Keeper.of(
-                    host, parameter, name, groups[group], self._watches[group].settings
-                )
-                views = keeper.check(entry)
+                keeper = Keeper.of(host, parameter, name, groups[group], settings)
+                views = {"weight": keeper.view} | keeper.check(entry)
             except (TypeError, ValueError):
                 if gradient is None:
                     continue  # nothing happens to a parameter without a gradient, not even an error
                 raise
             if gradient is not None:
                 host.gradient(gradient, parameter, name)
-            keepers[index] = keeper
             for key in keeper.program.scalars:
                 if host.is_scalar(entry.get(key), parameter):
                     views[key] = host.view(entry[key], name)
-            written.append((name, keeper.view))
-            written.extend((f"{key!r} of {name}", view) for key, view in views.items())
-        check_disjoint(written)
-        return keepers
+            checked.append(_Checked(indices, keeper, host.engine(parameter, settings), views))
+        return checked
+
+    def _check_overlap(self, checked: Sequence[_Checked], entries: Sequence[Any]) -> None:
+        def label(index: int, key: str) -> str:
+            name = self._members[index][2]
+            return name if key == "weight" else f"{key!r} of {name}"
+
+        placed = []
+        for each in checked:
+            for key, view in each.views.items():
+                check_distinct(label(each.indices[0], key), view)
+            columns = (
+                [column[index] for index in each.indices] for column in (self.parameters, entries)
+            )
+            placed.append((each.views, twins.addresses(self._host, each.views, *columns)))
+        if not lie_apart(extents(placed)):
+            check_disjoint(
+                [
+                    (label(index, key), view._replace(address=address))
+                    for each, (views, addresses) in zip(checked, placed, strict=True)
+                    for index, row in zip(each.indices, addresses.tolist(), strict=True)
+                    for (key, view), address in zip(views.items(), row, strict=True)
+                ]
+            )
+
+    def _task(self, checked: _Checked, state: State, keys: Sequence[Any]) -> Task:
+        keeper, indices = checked.keeper, checked.indices
+        entries = [state.get(key, _NO_STATE) for key in keys]
+        for k, new in enumerate(twins.conformed(keeper, entries, set(entries[0]))):
+            if new is not entries[k]:
+                entries[k] = _stored(state, keys[k], new)
+
+        weights, order = [self.parameters[index] for index in indices], keeper.order(entries[0])
+        views = keeper.views(entries[0], order)
+        addresses = twins.addresses(self._host, views, weights, entries)
+        if "dim_order" in entries[0]:
+            entries = [keeper.arrays(entry, order) for entry in entries]
+        groups = [self._members[index][0] for index in indices]
+        settings = self._watches[groups[0]].settings
+        flags = settings.lazy, settings.differentiable, settings.capturable
+        return Task(
+            keeper.program, views, addresses, indices, groups, order, *flags, weights, entries
+        )
 
     def refresh(self, groups: Sequence[Group]) -> bool:
         """Take up changed hyperparameters. False if the groups need another plan."""
         if self._guard is None or len(groups) != len(self._watches):
             return False
-        return all(map(_GroupWatch.refresh, self._watches, groups))
+        return all(map(GroupWatch.refresh, self._watches, groups))
 
     def bind(self, state: State, gradients: list[Array]) -> list[Any] | None:
         """Hand the gradients to the engines.
@@ -197,10 +186,13 @@ class Plan:
 
     def _attend(self, index: int, gradients: list[Array]) -> bool:
         """Bind a gradient that is sparse, or unlike the last one."""
-        if index not in self._tasks:
+        if index not in self._work:
             return False
-        host, guard, task = self._host, self._guard, self._tasks[index]
-        (engine, batch), (_, parameter, name) = self._batch_of[index], self._members[index]
+        host, guard = self._host, self._guard
+        (engine, batch, task), (_, parameter, name) = self._work[index], self._members[index]
+        # The first gradient to come is the best guess at those of the later twins.
+        twin = bisect_left(task.indices, index)
+        served = slice(twin, None if task in self._unbound else twin + 1)
         if guard:
             guard.forget(index)
         self._addresses[index] = 0
@@ -209,15 +201,16 @@ class Plan:
             entries = host.sparse(gradient) if engine == "cpu" else None
             if entries and touches(self._written, *byte_bounds(entries.values)):
                 entries = entries._replace(values=entries.values.copy())
-            batch.bind(task, gradient, entries)
+            batch.bind(task, served, gradient, entries)
             return True
         view = host.view(gradient, f"the gradient of {name}")
         if touches(self._written, *(view.address + offset for offset in view.reach)):
             gradient = gradients[index] = host.copy(gradient)
             view = host.view(gradient, name)
         self._addresses[index] = view.address or 1
-        if batch.bind(task, gradient, view) and guard:
-            guard.expect(index, gradient, view)
+        if batch.bind(task, served, gradient, view) and guard:
+            guard.expect(task.indices[served], gradient, view)
+            self._unbound.discard(task)
         return True
 
     def norm(self) -> Array:
@@ -232,11 +225,10 @@ class Plan:
         return [p for p, g in zip(self.parameters, gradients, strict=True) if g is not None]
 
 
-def _conform(keeper: Keeper, state: State, key: Any) -> Mapping[str, Any]:
-    entry = state.get(key, {})
-    new = keeper.conform(entry, entry)
-    if new or entry:
-        entry = state.setdefault(key, entry)
+def _stored(state: State, key: Any, new: Any) -> Mapping[str, Any]:
+    """Others may hold a parameter's dict, so one that exists changes in place."""
+    entry = state.setdefault(key, new)
+    if entry is not new:
         entry.update(new)
         for stale in entry.keys() - new.keys():
             del entry[stale]

@@ -1,26 +1,24 @@
-"""A parameter's state: checking it, creating it, and converting it between formats."""
+"""A parameter's state: checking it, and bringing it to the form that a program needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
-import numpy as np
-
+from adamite.core.convert import convert_slots
 from adamite.core.host import Host
-from adamite.core.options import Settings
+from adamite.core.options import Settings, initial_values
 from adamite.engines.memory import Dims, View, inverse, permute
-from adamite.formats.base import Format, decode_slots
-from adamite.formats.blocks import CODES, Blocks, has_codes, scale_shape
+from adamite.formats.base import Format
+from adamite.formats.blocks import CODES, Blocks, has_codes, in_block_order, scale_shape
 from adamite.formats.floats import Floats
-from adamite.ops import BLOCK, FLOATS, HALVES, Array, Operand, Slot
-from adamite.program import Program, noise_at, state_format
+from adamite.ops import FLOATS, HALVES, Array, Operand, Slot
+from adamite.program import Program, state_format
 
 FORMAT_VERSION = 1
 """Of state that torch.optim would not have written. docs/checkpoints.md specifies it."""
 
-_CHUNK = 256 * BLOCK  # elements converted at a time, so that temporaries stay small
 _RESIDUAL_BITS = {"int8": 8, "int16": 16}
 _BLOCKS = Blocks()
 
@@ -117,8 +115,15 @@ class Keeper:
             value = entry[key]
             if not hasattr(value, "__float__") or prod(getattr(value, "shape", ())) != 1:
                 raise ValueError(f"{self.name}: its {key!r} must be one number, not {value!r}")
-            if complete and not 0 <= float(value) < float("inf"):
-                raise ValueError(f"{self.name}: its {key!r} is {float(value)}")
+        if complete:
+            self.check_counts([entry], [self.name])
+
+    def check_counts(self, entries: Sequence[Mapping[str, Any]], names: Sequence[str]) -> None:
+        """Refuse scalars that are out of range, in twins of this parameter's checked state."""
+        for key in self.program.scalars.keys() & entries[0].keys():
+            for entry, name in zip(entries, names, strict=True):
+                if not 0 <= float(entry[key]) < inf:
+                    raise ValueError(f"{name}: its {key!r} is {float(entry[key])}")
 
     def order(self, entry: Mapping[str, Any]) -> Dims:
         """The order in which elements are numbered: that of their blocks, or of memory."""
@@ -133,29 +138,26 @@ class Keeper:
     def _shape(self, operand: Operand, order: Dims) -> Dims:
         if operand.per_block:
             return scale_shape(permute(self.view.shape, order))
-        # Codes are saved in block order, as many tools do not keep strides.
-        return permute(self.view.shape, order) if _is_codes(operand) else self.view.shape
+        return permute(self.view.shape, order) if in_block_order(operand) else self.view.shape
 
     def conform(
-        self, entry: Mapping[str, Any], own: Mapping[str, Any], program: Program | None = None
+        self, entry: Mapping[str, Any], owned: Container[str], program: Program | None = None
     ) -> dict[str, Any]:
-        """Checked state, converted for `program`. It reuses only arrays that are also in `own`."""
+        """Checked state, converted for `program`. It copies all but the `owned` keys' arrays."""
         program, host, order = program or self.program, self.host, self.order(entry)
         new, rule = dict(entry), program.rule
         for key, initial in program.scalars.items():
             if key == "step" and entry and key not in entry:
                 initial = 1.0  # torch's SGD keeps no count, but state shows that it has stepped
             value = entry.get(key, initial)
-            reusable = value is own.get(key) and host.is_scalar(value, self.parameter)
+            reusable = key in owned and host.is_scalar(value, self.parameter)
             new[key] = value if reusable else host.scalar(value, self.parameter)
 
-        wanted = dict.fromkeys(rule.slots, _plain(program.format))
-        # Zero bytes mean zero in every format, so most new state needs no encoding.
-        if self._formats(entry) != wanted if entry else any(self._initial().values()):
+        if self._converts_slots(entry, program):
             for slot in rule.slots:
                 for key in (slot.name, *(operand.name for operand in _BLOCKS.operands(slot))):
                     new.pop(key, None)
-            new.update(self._convert_slots(entry, program, order, new.get("step", 0.0)))
+            new.update(convert_slots(self, entry, program, order, new.get("step", 0.0)))
         if not program.residual_bits:
             new.pop("residual", None)
         if not program.averaged:
@@ -165,8 +167,11 @@ class Keeper:
         layout = order if program.blocked else self.view.order
         for operand in program.state:
             current = new.get(operand.name)
-            fresh = current is not entry.get(operand.name) and layout == order
-            if current is None or not (fresh or self._serves(current, own, operand)):
+            if current is not entry.get(operand.name):
+                usable = layout == order
+            else:
+                usable = operand.name in owned and self._serves(current, operand)
+            if current is None or not usable:
                 new[operand.name] = self._recreate(operand, current, layout)
 
         new.pop("dim_order", None)
@@ -177,11 +182,20 @@ class Keeper:
             new["format_version"] = FORMAT_VERSION
         return new
 
-    def _initial(self) -> dict[str, float]:
-        slots = self.program.rule.slots
-        return {slot.name: float(self.options.get(slot.initial or "", 0)) for slot in slots}
+    def converts(self, entry: Mapping[str, Any]) -> bool:
+        """Whether `conform` computes new values, rather than copying them or starting at zero."""
+        bits = self.program.residual_bits
+        if bits and "residual" in entry and self.host.dtype(entry["residual"]) != f"int{bits}":
+            return True
+        return self._converts_slots(entry, self.program)
 
-    def _formats(self, entry: Mapping[str, Any]) -> dict[Slot, Format]:
+    def _converts_slots(self, entry: Mapping[str, Any], program: Program) -> bool:
+        if not entry:
+            # Zero bytes mean zero in every format, so most new state needs no encoding.
+            return any(initial_values(program.rule, self.options).values())
+        return self.formats(entry) != dict.fromkeys(program.rule.slots, _plain(program.format))
+
+    def formats(self, entry: Mapping[str, Any]) -> dict[Slot, Format]:
         """The format of each slot that is there."""
         return {
             slot: _BLOCKS if _is_blocked(entry, slot) else Floats(self.host.dtype(entry[slot.name]))
@@ -189,23 +203,23 @@ class Keeper:
             if _is_blocked(entry, slot) or entry.get(slot.name) is not None
         }
 
-    def _serves(self, x: Array, own: Mapping[str, Any], operand: Operand) -> bool:
-        if x is not own.get(operand.name) or not self.host.is_writable(x):
+    def _serves(self, x: Array, operand: Operand) -> bool:
+        if x is None or not self.host.is_writable(x):
             return False
         view = self.host.view(x, self.name)
         placed = view.contiguous or not operand.per_block
         return placed and (view.dtype, view.device) == (operand.dtype, self.view.device)
 
-    def _allocate(self, operand: Operand, order: Dims, zeroed: bool = True) -> Array:
+    def allocate(self, operand: Operand, order: Dims, zeroed: bool = True) -> Array:
         host, shape = self.host, self._shape(operand, order)
         make = host.zeros if zeroed else host.empty
-        if operand.per_block or _is_codes(operand):
+        if in_block_order(operand):
             natural = tuple(range(len(shape)))
             return host.spread(make(shape, operand.dtype, natural, self.parameter), self.parameter)
         return host.as_parameter(make(shape, operand.dtype, order, self.parameter), self.parameter)
 
     def _recreate(self, operand: Operand, source: Array, order: Dims) -> Array:
-        host, target = self.host, self._allocate(operand, order, zeroed=source is None)
+        host, target = self.host, self.allocate(operand, order, zeroed=source is None)
         if source is None:
             return target
         source = host.beside(host.real(source), self.parameter)
@@ -214,55 +228,6 @@ class Keeper:
             source = source << 8 if operand.dtype == "int16" else source >> 8
         host.real(target)[...] = source
         return target
-
-    def _flat(self, x: Array, operand: Operand, order: Dims) -> Array:
-        if operand.per_block or _is_codes(operand):
-            return self.host.real(x).reshape(-1)
-        return self.host.flat(x, order)
-
-    def _convert_slots(
-        self, entry: Mapping[str, Any], program: Program, order: Dims, step: Array
-    ) -> dict[str, Array]:
-        host, slots = self.host, program.rule.slots
-        operands = [operand for slot in slots for operand in program.format.operands(slot)]
-        new = {operand.name: self._allocate(operand, order) for operand in operands}
-        initial = self._initial()
-        targets = {o.name: self._flat(new[o.name], o, order) for o in operands}
-        for start, length, values in self._decoded(entry, order):
-            position = host.positions(start, length, self.parameter)
-            for name in initial.keys() - values.keys():
-                real = host.cast(position < start + length, program.precision)
-                values[name] = real * initial[name]
-            noise = noise_at(
-                host, position, host.beside(host.scalar(step, self.parameter), position)
-            )
-            with np.errstate(all="ignore"):
-                stored = program.format.encode_slots(host, slots, values, noise)
-            for operand in operands:
-                part = _part(targets[operand.name], operand, start, length)
-                part[...] = host.unload(stored[operand.name], operand, len(part))
-        return new
-
-    def _decoded(
-        self, entry: Mapping[str, Any], order: Dims
-    ) -> Iterator[tuple[int, int, dict[str, Array]]]:
-        """The start, length and slot values of each chunk."""
-        host, formats = self.host, self._formats(entry)
-        sources = {
-            operand: self._flat(entry[operand.name], operand, order)
-            for slot, format in formats.items()
-            for operand in format.operands(slot)
-        }
-        chunk = _CHUNK if self.view.device == "cpu" else 64 * _CHUNK
-        for start in range(0, self.view.size, chunk):
-            length = min(chunk, self.view.size - start)
-            stored = {
-                o.name: host.load(host.beside(_part(flat, o, start, length), self.parameter), o)
-                for o, flat in sources.items()
-            }
-            with np.errstate(all="ignore"):
-                values = decode_slots(host, formats, stored, self.program.precision)
-            yield start, length, values
 
     def portable(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """The state as torch.optim keeps it, with moments of at least 32 bits."""
@@ -275,16 +240,14 @@ class Keeper:
         views = {"weight": self.view.permuted(order)}
         for operand in self.program.state:
             view = self.host.view(entry[operand.name], self.name)
-            views[operand.name] = (
-                view if operand.per_block or _is_codes(operand) else view.permuted(order)
-            )
+            views[operand.name] = view if in_block_order(operand) else view.permuted(order)
         for key in self.program.scalars:
             views[key] = self.host.view(entry[key], self.name)
         return views
 
     def arrays(self, entry: Mapping[str, Any], order: Dims) -> dict[str, Array]:
         """Conforming state, with codes viewed in the parameter's own shape."""
-        codes = filter(_is_codes, self.program.state)
+        codes = (o for o in self.program.state if o.name.endswith(CODES))
         return {
             **entry,
             **{
@@ -300,13 +263,3 @@ def _plain(format: Format) -> Format:
 
 def _is_blocked(entry: Mapping[str, Any], slot: Slot) -> bool:
     return slot.name + CODES in entry
-
-
-def _is_codes(operand: Operand) -> bool:
-    return operand.name.endswith(CODES)
-
-
-def _part(flat: Array, operand: Operand, start: int, length: int) -> Array:
-    if operand.per_block:
-        return flat[start // BLOCK : -(-(start + length) // BLOCK)]
-    return flat[start : start + length]

@@ -5,9 +5,10 @@ from math import inf, nan
 from threading import RLock
 from typing import Any
 
+from adamite.core.groups import Group
 from adamite.core.host import Host
 from adamite.core.options import CLIP_EPS
-from adamite.core.plan import Group, Plan, State
+from adamite.core.plan import Plan, State
 from adamite.ops import Array
 from adamite.rules import Rule
 

@@ -85,40 +85,43 @@ class ArrayBatch:
 
     def __init__(self, xp: Any, numbers: Sequence[Mapping[str, Array]]) -> None:
         self._xp, self._numbers = xp, numbers
-        self._bound: list[tuple[Task, Array]] = []
+        self._bound: list[tuple[Task, int, Array]] = []
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
-        self._bound.append((task, gradient))
+    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
+        self._bound.append((task, twins.start, gradient))
         return False
 
     def norm(self) -> Array:
-        return self._xp.hypot([self._xp.norm(gradient) for _, gradient in self._bound])
+        return self._xp.hypot([self._xp.norm(gradient) for *_, gradient in self._bound])
 
     def step(self, scale: Array) -> None:
-        for task, gradient in self._bound:
-            self._step(task, gradient, scale)
+        for task, twin, gradient in self._bound:
+            self._step(task, twin, gradient, scale)
 
     def release(self) -> None:
         self._bound.clear()
 
-    def _step(self, task: Task, gradient: Array, scale: Array) -> None:
-        xp, program = self._xp, task.program
-        arrays = {"weight": task.weight} | {o.name: task.state[o.name] for o in program.state}
+    def _step(self, task: Task, twin: int, gradient: Array, scale: Array) -> None:
+        xp, program, state = self._xp, task.program, task.states[twin]
+        arrays = {"weight": task.weights[twin]} | {o.name: state[o.name] for o in program.state}
         if not (gradient.is_sparse and task.lazy) or program.blocked or program.averaged:
-            self._update(task, arrays | xp.densified(gradient, task.lazy), task.order, scale)
+            self._update(task, twin, arrays | xp.densified(gradient, task.lazy), task.order, scale)
             return
         where, values = xp.entries(gradient)
         rows = {name: xp.real(array)[where] for name, array in arrays.items()}
-        self._update(task, rows | {"gradient": values}, tuple(range(values.ndim)), scale)
+        self._update(task, twin, rows | {"gradient": values}, tuple(range(values.ndim)), scale)
         for name, array in arrays.items():
             xp.real(array)[where] = rows[name]
 
-    def _update(self, task: Task, arrays: Mapping[str, Array], order: Dims, scale: Array) -> None:
-        xp, state = self._xp, task.state
+    def _update(
+        self, task: Task, twin: int, arrays: Mapping[str, Array], order: Dims, scale: Array
+    ) -> None:
+        xp, state = self._xp, task.states[twin]
         dtype = xp.dtype(arrays["gradient"])
         program = replace(task.program, gradient=dtype, masked="present" in arrays)
-        anchor = state.get("step", task.weight)
-        numbers = {name: xp.number(x, anchor) for name, x in self._numbers[task.group].items()}
+        anchor = state.get("step", task.weights[twin])
+        given = self._numbers[task.groups[twin]]
+        numbers = {name: xp.number(x, anchor) for name, x in given.items()}
         scalars = {name: xp.copy(state[name]) for name in program.scalars}
         coefficients, scalars = program.advance(xp, numbers, scalars, xp.number(scale, anchor))
         coefficients = {name: xp.number(x, anchor) for name, x in coefficients.items()}

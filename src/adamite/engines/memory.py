@@ -82,20 +82,21 @@ class Sparse(NamedTuple):
     values: NDArray[Any]  # (entries, *other dimensions), float32 or float64
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Task:
-    """One parameter's share of a step."""
+    """The share of a step of one or more *twins*: parameters that differ only in address."""
 
-    index: int  # of its gradient
-    group: int
     program: Program
-    order: Dims  # elements are numbered along these dimensions, slowest first
-    lazy: bool
-    differentiable: bool
-    capturable: bool
-    views: Mapping[str, View]  # the weight, state and scalars; arrays are permuted by `order`
-    weight: Array
-    state: Mapping[str, Array]
+    views: Mapping[str, View]  # the first twin's weight, state and scalars, permuted by `order`
+    addresses: NDArray[np.int64]  # a row for each twin, and a column for each view
+    indices: list[int]  # of their gradients, rising
+    groups: list[int]
+    order: Dims = (0,)  # elements are numbered along these dimensions, slowest first
+    lazy: bool = False
+    differentiable: bool = False
+    capturable: bool = False
+    weights: Sequence[Array] = ()
+    states: Sequence[Mapping[str, Array]] = ()
 
 
 class Tables(NamedTuple):
@@ -109,8 +110,11 @@ class Tables(NamedTuple):
 class Batch(Protocol):
     """The tasks that one engine runs on one device."""
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
-        """Take a gradient. True if later ones with its layout need come only as addresses."""
+    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
+        """Take the gradient of the first of these twins.
+
+        True if from now on, for all of them, one with its layout need come only as an address.
+        """
 
     def norm(self) -> Array:
         """The gradients' 2-norm: a float, or a float64 scalar that stays on the device."""

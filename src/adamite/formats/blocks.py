@@ -96,6 +96,11 @@ def has_codes(names: Iterable[object]) -> bool:
     return any(str(name).endswith(CODES) for name in names)
 
 
+def in_block_order(operand: Operand) -> bool:
+    """Whether an array is saved in the order of the blocks, as many tools do not keep strides."""
+    return operand.per_block or operand.name.endswith(CODES)
+
+
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of a block scale: it keeps the leading dimensions that no block straddles.
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adamite.core import options
-from adamite.core.plan import Group, State, members
+from adamite.core.groups import Group, members
+from adamite.core.plan import State
 from adamite.core.state import FORMAT_VERSION, Keeper, check_version
 from adamite.core.stepper import Stepper
 
@@ -76,4 +77,5 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
     for path, keeper in keepers.items():
         own, saved = state.pop(keeper.name, {}), entry(path)
         if saved:
-            state[keeper.name] = keeper.conform(saved, own)
+            owned = {name for name, array in saved.items() if array is own.get(name)}
+            state[keeper.name] = keeper.conform(saved, owned)

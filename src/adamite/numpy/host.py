@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from adamite.core.host import Host, Reader, check_gradient, check_indices
+from adamite.core.host import Host, check_gradient, check_indices
 from adamite.core.options import Settings
 from adamite.engines.cpu.batch import CpuBatch
+from adamite.engines.cpu.objects import Reader
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View, inverse, permute
 from adamite.ops import FLOATS, ITEMSIZE, Array
 
@@ -24,7 +25,7 @@ _CACHE_LINE = 64
 class NumpyHost(Host):
     @property
     def reader(self) -> Reader:
-        return Reader(np.ndarray)
+        return Reader(np.ndarray, (np.ndarray,))
 
     def sqrt(self, x: Array) -> Array:
         return np.sqrt(x)
@@ -129,12 +130,18 @@ class NumpyHost(Host):
         return Sparse(np.array(gradient.coords, np.int64), values)
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        size = prod(shape) * ITEMSIZE[dtype]
-        # A vector that straddles two cache lines costs two accesses.
-        memory = np.zeros(size + _CACHE_LINE * (size >= 4 * _CACHE_LINE), np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE if len(memory) > size else 0
-        flat = self.bitcast(memory[start : start + size], dtype)
+        flat = self.bitcast(_zero_bytes(prod(shape) * ITEMSIZE[dtype]), dtype)
         return flat.reshape(permute(shape, order)).transpose(inverse(order))
+
+    def zeros_like(self, model: Array, count: int) -> list[Array]:
+        shape, dtype, strides, size = model.shape, model.dtype, model.strides, model.nbytes
+        return [np.ndarray(shape, dtype, _zero_bytes(size), 0, strides) for _ in range(count)]
+
+    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
+        arrays = self.zeros_like(model, len(sources))
+        for array, source in zip(arrays, sources, strict=True):
+            array[...] = source
+        return arrays
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.dtype.kind == "c" and _name(x.dtype) in _COMPLEX:
@@ -157,6 +164,15 @@ class NumpyHost(Host):
 
     def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
         return CpuBatch(tasks, tables, beside_torch=False)
+
+
+def _zero_bytes(size: int) -> Array:
+    if size < 4 * _CACHE_LINE:
+        return np.zeros(size, np.uint8)
+    # A vector that straddles two cache lines costs two accesses.
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size]
 
 
 _NAMES: dict[Any, str] = {}

@@ -111,21 +111,24 @@ class _Recipe:
 
         tasks, self._result_count = [], 0
         for index, (program, size) in enumerate(zip(programs, sizes, strict=True)):
-            views = {"step": View(address_of(cells) + 8 * index, (), (), "float64", "cpu")}
+            views = {}
             for operand in program.operands[1:]:
                 length = -(-size // BLOCK) if operand.per_block else size
                 views[operand.name] = self._stand_in(
                     True, self._result_count, length, operand.dtype
                 )
                 self._result_count += 1
-            tasks.append(Task(index, 0, program, (0,), False, False, False, views, None, {}))
+            if program.scalars:
+                views["step"] = View(address_of(cells) + 8 * index, (), (), "float64", "cpu")
+            addresses = np.array([[view.address for view in views.values()]], np.int64)
+            tasks.append(Task(program, views, addresses, [index], [0]))
         self._batch = CpuBatch(tasks, tables, beside_torch=False)
-        for task, size in zip(tasks, sizes, strict=True):
+        for index, (task, size) in enumerate(zip(tasks, sizes, strict=True)):
             view = self._stand_in(
-                False, handler.EXTRA_ARGUMENTS + task.index, size, task.program.gradient
+                False, handler.EXTRA_ARGUMENTS + index, size, task.program.gradient
             )
-            tables.gradients[task.index] = view.address
-            self._batch.bind(task, None, view)
+            tables.gradients[index] = view.address
+            self._batch.bind(task, slice(0, 1), None, view)
         self._batch.memory[0]["scale"] = 1.0
 
         template, relocations, word_of = _relocatable(

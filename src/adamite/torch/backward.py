@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from adamite.core import options
+from adamite.core.groups import Group, members
 from adamite.core.overlap import check_disjoint
-from adamite.core.plan import Group, members
 from adamite.core.stepper import Stepper
 from adamite.torch import sharded
 from adamite.torch.host import HOST, gradients_of

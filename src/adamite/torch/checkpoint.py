@@ -1,14 +1,14 @@
 """Loads a state dict: all of it is checked before any of it is taken."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from adamite.core import options
-from adamite.core.plan import Group, members
+from adamite.core import options, twins
+from adamite.core.groups import Group, members, tags
 from adamite.core.state import Keeper
 
 if TYPE_CHECKING:
@@ -33,34 +33,61 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     settings = [options.read(optimizer.rule, group)[0] for group in groups]
     options.check_agreement(groups)
 
-    ids, host, incoming = _saved_ids(groups, saved_groups), optimizer._stepper.host, []
-    for index, parameter, name in members(groups):
-        entry = {
-            k: _dense(v) for k, v in saved_state.get(ids[parameter], {}).items() if v is not None
-        }
-        if entry:
+    host, listed = optimizer._stepper.host, list(members(groups))
+    ids, tag_of = _saved_ids(groups, saved_groups), tags(groups, settings)
+    parameters = [parameter for _, parameter, _ in listed]
+    entries = [saved_state.get(ids[id(parameter)], {}) for parameter in parameters]
+    incoming = []
+    for indices in twins.find(host, [tag_of[index] for index, _, _ in listed], entries, parameters):
+        alike = [entries[k] for k in indices]
+        if any(value is None or _is_sparse(value) for value in alike[0].values()):
+            alike = [_cleaned(entry) for entry in alike]
+        if alike[0]:
+            index, parameter, name = listed[indices[0]]
             keeper = Keeper.of(host, parameter, name, groups[index], settings[index])
-            keeper.check(entry, complete=True)
-            incoming.append((keeper, entry))
+            keeper.check(alike[0], complete=True)
+            keeper.check_counts(alike, [listed[k][2] for k in indices])
+            incoming.append((keeper, [parameters[k] for k in indices], alike))
 
-    # Each parameter's old state goes as its new state comes, so the two are never both whole.
     optimizer._stepper.plan = None
     # Containers change in place, as wrappers such as Lightning's forward only reads.
     state, old = optimizer.state, dict(optimizer.state)
     state.clear()
     optimizer.param_groups[:] = groups
-    for keeper, entry in incoming:
-        new = keeper.conform(entry, old.pop(keeper.parameter, {}))
-        known = {*keeper.program.scalars, *(operand.name for operand in keeper.program.state)}
-        state[keeper.parameter] = {k: v if k in known else deepcopy(v) for k, v in new.items()}
-    listed = {key for group in saved_groups for key in group["params"]}
-    state.update({key: value for key, value in saved_state.items() if key not in listed})
+    for keeper, keys, alike in incoming:
+        # Old state goes before new state comes, so the two are never both whole.
+        owned = _shared_keys(alike, [old.pop(key, {}) for key in keys])
+        state.update(zip(keys, _taken(keeper, alike, owned), strict=True))
+    known = {key for group in saved_groups for key in group["params"]}
+    state.update({key: value for key, value in saved_state.items() if key not in known})
     optimizer.__setstate__({"state": state, "param_groups": optimizer.param_groups})
 
 
-def _dense(value: Any) -> Any:
-    """torch's SGD keeps a sparse momentum for a sparse gradient."""
-    return value.to_dense() if isinstance(value, Tensor) and value.is_sparse else value
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_sparse
+
+
+def _cleaned(entry: twins.Entry) -> twins.Entry:
+    """torch's SGD keeps None for no momentum, and a sparse one for a sparse gradient."""
+    return {k: v.to_dense() if _is_sparse(v) else v for k, v in entry.items() if v is not None}
+
+
+def _shared_keys(entries: Sequence[twins.Entry], own: Sequence[twins.Entry]) -> set[str]:
+    """The keys whose values the optimizer holds already, and so need not copy."""
+    return {
+        key
+        for key in entries[0]
+        if all(entry[key] is held.get(key) for entry, held in zip(entries, own, strict=True))
+    }
+
+
+def _taken(keeper: Keeper, entries: Sequence[twins.Entry], owned: set[str]) -> Iterator[Any]:
+    ours = {*keeper.program.scalars, *(operand.name for operand in keeper.program.state)}
+    foreign = entries[0].keys() - ours - {"format_version"}
+    for entry, new in zip(entries, twins.conformed(keeper, entries, owned), strict=True):
+        if foreign or new is entry:
+            new = {key: deepcopy(value) if key in foreign else value for key, value in new.items()}
+        yield new
 
 
 def _merged(optimizer: "Optimizer", index: int, own: Group, saved: Group) -> Group:
@@ -78,14 +105,15 @@ def _merged(optimizer: "Optimizer", index: int, own: Group, saved: Group) -> Gro
                 f"of {type(optimizer).__name__}"
             )
     group = {name: own[name] for name in (*optimizer.defaults, *options.OWN) if name in own}
-    group.update(deepcopy({k: v for k, v in saved.items() if k not in options.STORAGE}))
+    kept = (*options.STORAGE, "params")
+    group.update(deepcopy({key: value for key, value in saved.items() if key not in kept}))
     group.update({name: own[name] for name in ("params", "param_names") if name in own})
     group.update(dict.fromkeys(optimizer.fixed, True))
     return group
 
 
-def _saved_ids(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Tensor, Any]:
-    """Each parameter's key in the saved state: by name where names match, else by position."""
+def _saved_ids(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[int, Any]:
+    """The saved key for each parameter's id: by name where names match, else by position."""
     parameters = [parameter for group in groups for parameter in group["params"]]
     ids = [key for group in saved_groups for key in group["params"]]
     names, saved_names = (
@@ -101,4 +129,4 @@ def _saved_ids(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[T
                 "the checkpoint's parameters match neither by name nor by position: "
                 f"{sorted(by_name.keys() ^ set(names))} are on one side only"
             )
-    return dict(zip(parameters, ids, strict=True))
+    return dict(zip(map(id, parameters), ids, strict=True))

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.core.host import Host, NormJoiner, Reader, check_gradient, check_indices
+from adamite.core.host import Host, NormJoiner, check_gradient, check_indices
 from adamite.core.options import Settings
 from adamite.engines.array import ArrayBatch
 from adamite.engines.cpu.batch import CpuBatch
+from adamite.engines.cpu.objects import Reader
 from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
@@ -34,6 +35,13 @@ def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[tuple[Dim
     if dtype.is_complex:
         shape, strides = (*shape, 2), (*strides, dtype.itemsize // 2)
     return (shape, strides, real_name(dtype)), span * (0 not in shape)
+
+
+def _on_huge_pages(alike: list[Tensor]) -> list[Tensor]:
+    if alike[0].nbytes >= 2 * HUGE_PAGE and alike[0].is_cpu and _has_memory(alike[0]):
+        for x in alike:
+            prefer_huge_pages(x.data_ptr(), x.nbytes)
+    return alike
 
 
 @cache
@@ -122,9 +130,17 @@ class TorchHost(TorchOps, Host):
 
     def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
-        if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _has_memory(x):
-            prefer_huge_pages(x.data_ptr(), x.nbytes)
-        return x
+        return _on_huge_pages([x])[0]
+
+    def zeros_like(self, model: Array, count: int) -> list[Array]:
+        arrays = _on_huge_pages([torch.empty_like(model) for _ in range(count)])
+        torch._foreach_zero_(arrays)
+        return arrays
+
+    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
+        arrays = _on_huge_pages([torch.empty_like(model) for _ in sources])
+        torch._foreach_copy_(arrays, list(sources))
+        return arrays
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):
@@ -195,12 +211,12 @@ class _AutogradAwareBatch(ArrayBatch):
     """Records its operations only for differentiable groups."""
 
     def norm(self) -> Array:
-        with torch.set_grad_enabled(any(task.differentiable for task, _ in self._bound)):
+        with torch.set_grad_enabled(any(task.differentiable for task, *_ in self._bound)):
             return super().norm()
 
-    def _step(self, task: Task, gradient: Array, scale: Array) -> None:
+    def _step(self, task: Task, twin: int, gradient: Array, scale: Array) -> None:
         with torch.set_grad_enabled(task.differentiable):
-            super()._step(task, gradient, scale)
+            super()._step(task, twin, gradient, scale)
 
 
 HOST = TorchHost()

@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from adamite.core import options
+from adamite.core.groups import members
 from adamite.core.optimizer import Shared
-from adamite.core.plan import members
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint, sharded
 from adamite.torch.backward import StepInBackward

@@ -1,11 +1,12 @@
 """How compiled code reads a tensor. It is found out once, when adamite.torch is imported."""
 
 import ctypes
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from adamite.core.host import Reader
+from adamite.engines.cpu.objects import Reader
 from adamite.torch import sharded
 
 _DLPACK_MAJOR = 1
@@ -43,9 +44,20 @@ def _storage_offsets() -> tuple[int, int, int, int]:
     )
 
 
-_READER = Reader(Tensor, _dlpack_function(), _storage_offsets(), Tensor.is_neg, Tensor.is_conj)
+_READER = Reader(
+    Tensor,
+    (Tensor, torch.nn.Parameter),
+    _dlpack_function(),
+    _storage_offsets(),
+    Tensor.is_neg,
+    Tensor.is_conj,
+)
 
 
 def reader() -> Reader:
-    wrapper = sharded.dtensor_type()
+    return _with_wrapper(sharded.dtensor_type())
+
+
+@cache
+def _with_wrapper(wrapper: type | None) -> Reader:
     return _READER._replace(wrapper_type=wrapper, inner="_local_tensor", placement="_spec")

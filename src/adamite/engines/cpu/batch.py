@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from math import hypot, inf, sqrt
 from typing import Any
 
@@ -36,36 +37,46 @@ class CpuBatch:
     def __init__(self, tasks: Sequence[Task], tables: Tables, beside_torch: bool) -> None:
         gradients, numbers, _ = self._tables = tables
         self._beside_torch = beside_torch
-        self._row_of = {task.index: row for row, task in enumerate(tasks)}
-        self._programs = [task.program for task in tasks]
         self._layouts: dict[int, tuple[Program, bool, tiles.Layout]] = {}
         self._sparse: dict[int, int] = {}  # elements that a lazy row leaves alone, this step
         self._can_measure = False
         self._work = compiled(worker.work)
 
-        programs = set(self._programs)
-        self._operands = _address_table(
-            tasks, [[o.name for o in p.operands] for p in self._programs]
-        )
-        self._scalars = _address_table(tasks, [list(p.scalars) for p in self._programs])
-        width = max(len(trace_step(program).uniforms) for program in programs)
-        self._coefficients = np.zeros((len(tasks), width))
-        advance = {program: kernels.advance(program) for program in programs}
+        # Rows follow the order of the parameters, so a norm does not depend on which are twins.
+        indices = np.array([index for task in tasks for index in task.indices])
+        groups = [group for task in tasks for group in task.groups]
+        counts, order = [len(task.indices) for task in tasks], indices.argsort()
+        row_of, starts = order.argsort(), [0, *accumulate(counts)]
+        self._rows_of = {
+            t: row_of[k : k + len(t.indices)] for t, k in zip(tasks, starts, strict=False)
+        }
 
-        self._rows = rows = np.zeros(len(tasks), worker.ROW)
-        rows["gradient"] = row_addresses(gradients)[[task.index for task in tasks]]
-        rows["numbers"] = row_addresses(numbers)[[task.group for task in tasks]]
-        rows["operands"] = row_addresses(self._operands)
-        rows["scalars"] = row_addresses(self._scalars)
-        rows["operand_count"] = [len(program.operands) for program in self._programs]
-        rows["scalar_count"] = [len(program.scalars) for program in self._programs]
-        if rows["scalar_count"].max() > worker.MOST_SCALARS:
+        def each_row(values: Sequence[Any], dtype: Any = np.int64) -> NDArray[Any]:
+            return np.array(values, dtype).repeat(counts)[order]
+
+        programs = [task.program for task in tasks]
+        if max(len(program.scalars) for program in programs) > worker.MOST_SCALARS:
             raise NotImplementedError(f"a rule may keep at most {worker.MOST_SCALARS} scalars")
-        rows["coefficients"] = row_addresses(self._coefficients)
-        rows["advance"] = [advance[program] for program in self._programs]
+        # The gradient, the other operands, the scalars, and a spare word for a mask.
+        self._addresses = np.zeros((len(order), max(len(t.views) for t in tasks) + 2), np.int64)
+        for task, places in self._rows_of.items():
+            self._addresses[places, 1 : 1 + len(task.views)] = task.addresses
+        width = max(len(trace_step(program).uniforms) for program in programs)
+        self._coefficients = np.zeros((len(order), width))
+        self._dtypes = each_row([program.gradient for program in programs], object)
 
-        sizes = [task.views["weight"].size for task in tasks]
-        self._size = sum(sizes)
+        self._rows = rows = np.zeros(len(order), worker.ROW)
+        rows["gradient"] = row_addresses(gradients)[indices[order]]
+        rows["numbers"] = row_addresses(numbers)[groups][order]
+        rows["operands"] = row_addresses(self._addresses)
+        rows["operand_count"] = each_row([len(program.operands) for program in programs])
+        rows["scalars"] = rows["operands"] + 8 * rows["operand_count"]
+        rows["scalar_count"] = each_row([len(program.scalars) for program in programs])
+        rows["coefficients"] = row_addresses(self._coefficients)
+        rows["advance"] = each_row([kernels.advance(program) for program in programs])
+
+        sizes = each_row([task.views["weight"].size for task in tasks])
+        self._size = int(sizes.sum())
         self._pieces, self._shares = _cut(sizes)
         self._sums = np.zeros((len(self._pieces), 2))
         self._job = job = np.zeros(1, worker.JOB)
@@ -78,41 +89,44 @@ class CpuBatch:
         self._words = job.view(np.int64).data
         self._scale: Any = job["scale"].data
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
+    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
         assert layout is not None
-        index = self._row_of[task.index]
-        sparse = isinstance(layout, Sparse)
         if isinstance(layout, Sparse):
-            # Whole blocks, or every element, are visited: a mask shields those not present.
-            masked = task.lazy and (task.program.blocked or task.program.averaged)
-            program = _variant(task.program, layout.values.dtype.name, masked)
-        else:
-            layout = layout.permuted(task.order)
-            program = _variant(task.program, layout.dtype, False)
+            self._bind_sparse(task, twins.start, layout)
+            return False
+        layout, places = layout.permuted(task.order), self._rows_of[task][twins]
+        program, tiled = _variant(task.program, layout.dtype, False), None
+        if not all(view.contiguous for view in (layout, *task.views.values())):
+            tiled = tiles.Layout(task, program, layout)
+            self._layouts.update(dict.fromkeys(places.tolist(), (program, False, tiled)))
+        self._use(places, program, tiled)
+        return True
 
-        row = self._rows[index]
-        row["step"] = kernels.step(program)
+    def _bind_sparse(self, task: Task, twin: int, entries: Sparse) -> None:
+        # Whole blocks, or every element, are visited: a mask shields those not present.
+        masked = task.lazy and (task.program.blocked or task.program.averaged)
+        program = _variant(task.program, entries.values.dtype.name, masked)
+        place = int(self._rows_of[task][twin])
+        if self._layouts.get(place, ())[:2] != (program, True):
+            self._layouts[place] = program, True, tiles.Layout(task, program, entries)
+        tiled = self._layouts[place][2]
+        self._use(place, program, tiled)
+        self._tables.gradients[task.indices[twin]] = tiled.take_entries(task, entries)
+        # Scattered rows cost about as much as four times as many dense elements.
+        spared = task.views["weight"].size - 4 * entries.values.size
+        self._sparse[place] = spared if task.lazy and not program.averaged else 0
+
+    def _use(self, places: Any, program: Program, tiled: tiles.Layout | None) -> None:
+        rows = self._rows
+        rows["step"][places], self._dtypes[places] = kernels.step(program), program.gradient
         if self._can_measure:
-            row["squares"] = kernels.squares(program.gradient)
-        self._programs[index] = program
-        if isinstance(layout, View) and all(v.contiguous for v in (layout, *task.views.values())):
-            row["walk"] = 0
-            return True
-        if not sparse or self._layouts.get(index, ())[:2] != (program, True):
-            self._layouts[index] = program, sparse, tiles.Layout(task, program, layout)
-        tiled = self._layouts[index][2]
-        row["walk"], row["layout"] = compiled(tiles.walk).address, tiled.address
-        if isinstance(layout, Sparse):
-            self._tables.gradients[task.index] = tiled.take_entries(task, layout)
-            # Scattered rows cost about as much as four times as many dense elements.
-            spared = task.views["weight"].size - 4 * layout.values.size
-            self._sparse[index] = spared if task.lazy and not program.averaged else 0
-        return not sparse
+            rows["squares"][places] = kernels.squares(program.gradient)
+        rows["walk"][places] = compiled(tiles.walk).address if tiled else 0
+        rows["layout"][places] = tiled.address if tiled else 0
 
     def norm(self) -> float:
         if not self._can_measure:
-            dtypes = [program.gradient for program in self._programs]
-            self._rows["squares"] = [kernels.squares(dtype) for dtype in dtypes]
+            self._rows["squares"] = [kernels.squares(dtype) for dtype in self._dtypes]
             self._can_measure = True
         self._run(1, 1.0)
         sums = self._sums[:, 1]
@@ -122,7 +136,7 @@ class CpuBatch:
             return sqrt(total)
         # Either a gradient is infinite, or the squares of float64 ones overflowed.
         self._run(1, SHRINK)
-        wide = np.array([p.gradient == "float64" for p in self._programs])[self._pieces["row"]]
+        wide = (self._dtypes == "float64")[self._pieces["row"]]
         return hypot(sqrt(sums[wide].sum()) / SHRINK, sqrt(sums[~wide].sum()))
 
     def step(self, scale: Array) -> None:
@@ -132,7 +146,7 @@ class CpuBatch:
     @property
     def memory(self) -> list[NDArray[Any]]:
         """The arrays that a step writes to or that point at tensors. The job is first."""
-        tables = self._operands, self._scalars, self._coefficients, *self._tables[:2]
+        tables = self._addresses, self._coefficients, *self._tables[:2]
         return [self._job, self._rows, *tables]
 
     def release(self) -> None:
@@ -160,26 +174,15 @@ def _variant(program: Program, gradient: str, masked: bool) -> Program:
     return replace(program, gradient=gradient, masked=masked)
 
 
-def _address_table(tasks: Sequence[Task], names: Sequence[Sequence[str]]) -> NDArray[np.int64]:
-    table = np.zeros((len(tasks), max(map(len, names)) + 1), np.int64)  # one spare, for a mask
-    for row, task, wanted in zip(table, tasks, names, strict=True):
-        row[: len(wanted)] = [task.views[n].address if n in task.views else 0 for n in wanted]
-    return table
-
-
-def _cut(sizes: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def _cut(sizes: NDArray[np.int64]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """Cut tensors into pieces on block boundaries, and gather the pieces into shares."""
-    share = min(max(sum(sizes) // (256 * BLOCK) * BLOCK, _SMALLEST_SHARE), _LARGEST_SHARE)
-    pieces, shares, load = [], [0], 0
-    for row, size in enumerate(sizes):
-        length = max(share, -(-size // (_MOST_PIECES * BLOCK)) * BLOCK)
-        for first in range(0, size, length):
-            count = min(length, size - first)
-            pieces.append((row, first, count))
-            load += count
-            if load >= share:
-                shares.append(len(pieces))
-                load = 0
-    if load:
-        shares.append(len(pieces))
-    return np.array(pieces, worker.PIECE), np.array(shares, np.int64)
+    share = min(max(int(sizes.sum()) // (256 * BLOCK) * BLOCK, _SMALLEST_SHARE), _LARGEST_SHARE)
+    lengths = np.maximum(-(-sizes // (_MOST_PIECES * BLOCK)) * BLOCK, share)
+    counts = -(-sizes // lengths)
+    pieces = np.zeros(counts.sum(), worker.PIECE)
+    pieces["row"] = rows = np.arange(len(sizes)).repeat(counts)
+    pieces["first"] = (np.arange(len(rows)) - (counts.cumsum() - counts)[rows]) * lengths[rows]
+    pieces["count"] = np.minimum(lengths[rows], sizes[rows] - pieces["first"])
+    share_of = (pieces["count"].cumsum() - pieces["count"]) // share
+    starts = np.flatnonzero(share_of[1:] != share_of[:-1]) + 1
+    return pieces, np.concatenate([[0], starts, [len(pieces)]])

@@ -29,23 +29,23 @@ def _upload(array: NDArray[Any], device: torch.device, target: Tensor | None = N
 
 
 class _Launch:
-    """The tasks that share one program. `source` describes the table."""
+    """The twins, of any tasks, that share one program. `source` describes the table."""
 
-    def __init__(self, program: Program, tasks: Sequence[Task], number_count: int) -> None:
+    def __init__(
+        self, program: Program, twins: Sequence[tuple[Task, int]], number_count: int
+    ) -> None:
         self.program = program
-        device = tasks[0].weight.device
-        sizes = np.array([task.views["weight"].size for task in tasks], np.int64)
+        device = twins[0][0].weights[0].device
+        sizes = np.array([task.views["weight"].size for task, _ in twins], np.int64)
         tiles = -(-sizes // source.TILE)
-        names = [*(operand.name for operand in program.operands[1:]), *program.scalars]
         rows = [
-            [size, first, task.index, task.group * number_count]
-            + [task.views[name].address for name in names]
-            for task, size, first in zip(tasks, sizes, tiles.cumsum() - tiles, strict=True)
+            [size, first, task.indices[k], task.groups[k] * number_count, *task.addresses[k]]
+            for (task, k), size, first in zip(twins, sizes, tiles.cumsum() - tiles, strict=True)
         ]
         self.table = _upload(np.array(rows, np.int64), device)
-        self.row_of_tile = _upload(np.arange(len(tasks), dtype=np.int32).repeat(tiles), device)
+        self.row_of_tile = _upload(np.arange(len(rows), dtype=np.int32).repeat(tiles), device)
         width = len(trace_step(program).uniforms)
-        self.coefficients = torch.empty(len(tasks), width, dtype=torch.float64, device=device)
+        self.coefficients = torch.empty(len(rows), width, dtype=torch.float64, device=device)
         self.tensors = self.table, self.row_of_tile, self.coefficients
         self._rows, self._width, self._tiles = len(rows), len(rows[0]), int(tiles.sum())
 
@@ -71,9 +71,12 @@ class TritonBatch:
 
     def __init__(self, xp: Any, tasks: Sequence[Task], tables: Tables, rest: ArrayBatch) -> None:
         self._xp, self._tables, self._rest = xp, tables, rest
-        self._device = tasks[0].weight.device
-        self._tasks = [task for task in tasks if all(v.contiguous for v in task.views.values())]
-        self._dtypes = {task.index: task.program.gradient for task in self._tasks}
+        self._device = tasks[0].weights[0].device
+        dense = (task for task in tasks if all(v.contiguous for v in task.views.values()))
+        # In the order of the parameters, so that a norm does not depend on which are twins.
+        twins = {index: (task, k) for task in dense for k, index in enumerate(task.indices)}
+        self._twins = dict(sorted(twins.items()))
+        self._dtypes = {index: task.program.gradient for index, (task, _) in twins.items()}
         self._launches: list[_Launch] | None = None
         self._copies: list[Tensor] = []
 
@@ -89,18 +92,19 @@ class TritonBatch:
             with self._on_device():
                 self._write_words()  # a kernel cannot be loaded during capture
 
-    def bind(self, task: Task, gradient: Array, layout: View | Sparse | None) -> bool:
-        xp = self._xp
-        if task.index not in self._dtypes or (layout is None and task.lazy):
-            self._tables.gradients[task.index] = 0
-            return self._rest.bind(task, gradient, layout)
+    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
+        xp, index = self._xp, task.indices[twins.start]
+        if index not in self._twins or (layout is None and task.lazy):
+            self._tables.gradients[index] = 0
+            return self._rest.bind(task, twins, gradient, layout)
         in_place = isinstance(layout, View) and layout.permuted(task.order).contiguous
         if not in_place:
             gradient = xp.flat(xp.densified(gradient, False)["gradient"], task.order).contiguous()
             self._copies.append(gradient)
-            self._tables.gradients[task.index] = gradient.data_ptr() or 1
-        if self._dtypes[task.index] != xp.dtype(gradient):
-            self._dtypes[task.index], self._launches = xp.dtype(gradient), None
+            self._tables.gradients[index] = gradient.data_ptr() or 1
+        for each in task.indices[twins] if in_place else [index]:
+            if self._dtypes[each] != xp.dtype(gradient):
+                self._dtypes[each], self._launches = xp.dtype(gradient), None
         return in_place
 
     def norm(self) -> Array:
@@ -136,12 +140,12 @@ class TritonBatch:
         if self._launches is None:
             if capturing:
                 raise RuntimeError("take one ordinary step, with like gradients, before capturing")
-            shared: dict[tuple[Program, str], list[Task]] = {}
-            for task in self._tasks:
-                shared.setdefault((task.program, self._dtypes[task.index]), []).append(task)
+            shared: dict[tuple[Program, str], list[tuple[Task, int]]] = {}
+            for index, (task, k) in self._twins.items():
+                shared.setdefault((task.program, self._dtypes[index]), []).append((task, k))
             self._launches = [
-                _Launch(replace(program, gradient=dtype), tasks, tables.numbers.shape[1])
-                for (program, dtype), tasks in shared.items()
+                _Launch(replace(program, gradient=dtype), twins, tables.numbers.shape[1])
+                for (program, dtype), twins in shared.items()
             ]
 
         split = 2 + tables.numbers.size

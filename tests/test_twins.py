@@ -1,0 +1,151 @@
+"""Parameters of one shape are checked, planned and loaded in bulk. None may notice."""
+
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from table import ONE_OF_EACH, TorchRun, assert_same, each, snapshot
+
+import adamite.torch
+from adamite.core.state import Keeper
+from adamite.torch.host import TorchHost
+
+STORAGE = pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [
+        (torch.float32, {}),
+        (torch.complex64, {"state_bits": 16}),
+        (torch.float16, {"state_bits": 8, "ema_decay": 0.9}),
+    ],
+    ids=str,
+)
+
+
+def weights(dtype, count=4):
+    torch.manual_seed(0)
+    return [torch.randn(70, 60).to(dtype).t() for _ in range(count)]
+
+
+def assert_each_as_if_alone(together, alone):
+    for index, run in enumerate(alone):
+        assert torch.equal(together.params[index], run.params[0])
+        assert together.state(index).keys() == run.state().keys()
+        for key, value in run.state().items():
+            assert torch.equal(torch.as_tensor(together.state(index)[key]), torch.as_tensor(value))
+
+
+@STORAGE
+def test_twins_step_as_they_would_alone(make, dtype, storage):
+    together = make("NAdam", weights(dtype), **storage)
+    alone = [make("NAdam", [w], **storage) for w in weights(dtype)]
+    wide = torch.promote_types(dtype, torch.float64)
+    forms = {
+        "-": lambda g: None,
+        "=": lambda g: g,
+        "c": lambda g: g.contiguous(),
+        "w": lambda g: g.to(wide),
+        "s": lambda g: g.to(wide).to_sparse(),
+    }
+    for letters in ("-=-=", "s=c=", "====", "=w=s", "cc-c", "w==="):
+        gradients = [forms[letter](torch.randn(70, 60).to(dtype).t()) for letter in letters]
+        together.step(*gradients)
+        for run, gradient in zip(alone, gradients, strict=True):
+            run.step(gradient)
+    assert_each_as_if_alone(together, alone)
+
+
+@each(ONE_OF_EACH)
+@STORAGE
+@pytest.mark.parametrize("receiver", [{}, {"state_bits": 32, "residual_bits": 16}], ids=str)
+def test_twins_load_as_they_would_alone(name, options, dtype, storage, receiver):
+    def resumed(params, gradients):
+        first = TorchRun(name, params, **options, **storage)
+        first.step(*gradients)
+        second = TorchRun(name, params, **options, **storage | receiver)
+        second.opt.load_state_dict(first.opt.state_dict())
+        before = snapshot(first)[len(params) :]
+        second.step(*gradients)
+        assert_same(snapshot(first)[len(params) :], before)
+        return second
+
+    gradients = [w.flip(0) for w in weights(dtype)]
+    alone = [resumed([w], [g]) for w, g in zip(weights(dtype), gradients, strict=True)]
+    assert_each_as_if_alone(resumed(weights(dtype), gradients), alone)
+
+
+def test_twins_keep_their_own_groups_options():
+    params = [torch.zeros(5) for _ in range(4)]
+    chosen = [(0.1, 0.0), (0.2, 0.0), (0.1, 3.0), (0.1, 3.0)]
+    opt = adamite.torch.Adagrad(
+        [
+            {"params": [p], "lr": lr, "initial_accumulator_value": start}
+            for p, (lr, start) in zip(params, chosen, strict=True)
+        ]
+    )
+    opt.state.clear()
+    for parameter in params:
+        parameter.grad = torch.ones(5)
+    opt.step()
+    assert [p[0].item() for p in params] == pytest.approx([-0.1, -0.2, -0.05, -0.05])
+
+
+def test_the_norm_does_not_depend_on_which_are_twins():
+    norms = []
+    for kind in (torch.Tensor, type("Unusual", (torch.Tensor,), {})):
+        torch.manual_seed(0)
+        params = [torch.zeros(30 + k % 3).double().as_subclass(kind) for k in range(60)]
+        run = TorchRun("Adam", params, max_grad_norm=1.0)
+        run.step(*(10.0 ** (k % 5) * torch.randn(30 + k % 3).double() for k in range(60)))
+        norms.append(run.opt.grad_norm)
+    assert norms[0] == norms[1]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda s: s[2]["step"].fill_(-1), "parameter 2 of group 0: its 'step' is -1"),
+        (lambda s: s[2].update(exp_avg=torch.zeros(4)), "parameter 2 of group 0: its 'exp_avg'"),
+        (lambda s: [s[k].update(format_version=torch.tensor(1 + k // 2)) for k in s], "version 2"),
+    ],
+)
+def test_a_checkpoint_with_one_bad_twin_is_refused(spoil, message):
+    run = TorchRun("Adam", [torch.zeros(8) for _ in range(3)])
+    run.step(*[torch.ones(8)] * 3)
+    saved, before = run.save(), snapshot(run)
+    spoil(saved["state"])
+    with pytest.raises(ValueError, match=message):
+        run.opt.load_state_dict(saved)
+    assert_same(snapshot(run), before)
+
+
+def test_twins_that_share_state_are_refused():
+    run = TorchRun("Adam", [torch.zeros(8) for _ in range(4)])
+    run.step(*[torch.ones(8)] * 4)
+    run.opt.state[run.params[3]]["exp_avg"] = run.opt.state[run.params[2]]["exp_avg_sq"]
+    with pytest.raises(ValueError, match=r"of parameter [23] .* of parameter [23] .* overlap"):
+        run.step(*[torch.ones(8)] * 4)
+
+
+def test_a_late_first_gradient_does_not_recheck_every_parameter(fused):
+    run, ones = fused("Adam", [torch.zeros(8) for _ in range(200)]), torch.ones(8)
+    run.step(*[ones] * 199, None)
+    with mock.patch.object(Keeper, "check", autospec=True, side_effect=Keeper.check) as check:
+        run.step(*[ones] * 200)
+    assert check.call_count == 2
+    assert [run.state(k)["step"].item() for k in (0, 198, 199)] == [2, 2, 1]
+
+
+def test_loading_frees_old_state_before_it_makes_new():
+    run = TorchRun("Adam", [torch.zeros(8) for _ in range(3)])
+    run.step(*[torch.ones(8)] * 3)
+    saved, empty, alive = run.save(), TorchHost.empty, []
+    old = [weakref.ref(entry["exp_avg"]) for entry in run.opt.state.values()]
+
+    def watched(*args):
+        alive.append(any(ref() is not None for ref in old))
+        return empty(*args)
+
+    with mock.patch.object(TorchHost, "empty", watched):
+        run.opt.load_state_dict(saved)
+    assert alive == [False, False]
