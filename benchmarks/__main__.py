@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, contenders, fitting, processes, results, steps, sweep, timing
+from benchmarks import accuracy, contenders, fitting, grid, processes, results, steps, sweep, timing
 
 SUITES = [
     steps.adamw,
@@ -16,7 +16,9 @@ SUITES = [
     fitting.jax_steps,
     fitting.minimize,
     processes.sharded,
-    sweep.grid,
+    grid.torch_grid,
+    grid.numpy_grid,
+    grid.jax_grid,
     sweep.sizes,
     sweep.layouts,
     sweep.chores,

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -30,13 +31,19 @@ def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, **option
     return Contender(step, before, optimizer.zero_grad)
 
 
-def in_numpy(shapes, make_step):
+def _as_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def in_numpy(shapes, make_step, dtype=torch.float32):
     """`make_step(parameters)` gives a function of the gradients."""
-    step = make_step([torch.randn(shape).numpy().copy() for shape in shapes])
+    step = make_step([_as_numpy(torch.randn(shape, dtype=dtype)).copy() for shape in shapes])
     gradients = []
 
     def before():
-        gradients.extend(np.array(g.numpy()) for g in _gradients(tuple(shapes)))
+        gradients.extend(np.array(_as_numpy(g)) for g in _gradients(tuple(shapes), dtype))
 
     return Contender(lambda: step(gradients), before, gradients.clear)
 
@@ -67,7 +74,7 @@ def optax_step(tx):
     return step
 
 
-def in_jax(shapes, tx, step=None):
+def in_jax(shapes, tx, step=None, dtype=torch.float32):
     """`step(gradients, state, parameters)` under jit, with parameters and state donated."""
     import jax
     import jax.numpy as jnp
@@ -75,11 +82,11 @@ def in_jax(shapes, tx, step=None):
     inner = step or optax_step(tx)
     # Donated buffers pair with results in order, so any other order here costs copies.
     step = jax.jit(lambda p, s, g: inner(g, s, p), donate_argnums=(0, 1))
-    parameters = [jnp.array(torch.randn(shape).numpy()) for shape in shapes]
+    parameters = [jnp.array(_as_numpy(torch.randn(shape, dtype=dtype))) for shape in shapes]
     carried, gradients = [parameters, tx.init(parameters)], []
 
     def before():
-        gradients.extend(jnp.array(g.numpy()) for g in _gradients(tuple(shapes)))
+        gradients.extend(jnp.array(_as_numpy(g)) for g in _gradients(tuple(shapes), dtype))
         jax.block_until_ready(gradients)
 
     def timed():

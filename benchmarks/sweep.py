@@ -1,12 +1,10 @@
-"""A sweep over rules, formats, sizes, layouts and conditions, to find the worst rows."""
+"""A sweep over sizes, layouts and conditions, to find the worst rows."""
 
 import json
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import partial
-from itertools import product
 
 import torch
 
@@ -14,53 +12,12 @@ import adamite
 import adamite.optax
 import adamite.torch
 from benchmarks.contenders import forget_gradients, in_jax, in_numpy, in_torch, scikit_learn
+from benchmarks.shapes import MIXED
 from benchmarks.timing import ROWS, Contender, race, report
-
-RULES = {
-    "Adam": {},
-    "AdamW": {},
-    "Adamax": {},
-    "NAdam": {},
-    "RAdam": {},
-    "Adagrad": {},
-    "RMSprop": {},
-    "SGD": {"momentum": 0.9},
-}
-MIXED = [(1237, 771), (771,), (97, 65, 3, 3), (97,), (3001, 129), (13,)] * 8
-"""48 tensors of odd sizes, 11M weights."""
-
-NARROW = [(97, 71), (71,), (13, 11, 3, 3), (13,), (131, 33), (7,)] * 16
-"""96 tensors of odd sizes, 200k weights."""
-
-
-def _peers(name, make):
-    """torch's fastest mode is fused where it has one, and otherwise its loop or foreach."""
-    cls = getattr(torch.optim, name)
-    if name in ("Adam", "AdamW", "Adagrad", "SGD"):
-        return {"torch fused": make(cls, fused=True)}
-    return {"torch": make(cls), "torch foreach": make(cls, foreach=True)}
 
 
 def _row(title, ours, peers):
     report(title, race({"adamite": ours} | peers, rounds=5, burst=0.02))
-
-
-def grid():
-    """Each optimizer x dtype x state_bits on a large and a small model, beside torch's fastest."""
-    dtypes = {"float64": [None], "float32": [32, 16, 8], "bfloat16": [16, 8], "float16": [16, 8]}
-    models = {"11M": MIXED, "200k": NARROW}
-    cases = product(models.items(), RULES.items(), dtypes.items())
-    for (size, shapes), (name, options), (kind, widths) in cases:
-        common = options | {"dtype": getattr(torch, kind)}
-        peers = _peers(name, partial(in_torch, shapes, **common))
-        ours = {
-            b: in_torch(shapes, getattr(adamite.torch, name), state_bits=b, **common)
-            for b in widths
-        }
-        seconds = race(ours | peers, rounds=5, burst=0.02)
-        for bits in widths:
-            row = {"adamite": seconds[bits]} | {peer: seconds[peer] for peer in peers}
-            report(f"{name}, {kind}, {bits or 64}-bit state, {size} weights", row)
 
 
 def sizes():

@@ -52,8 +52,11 @@ ROWS = []
 """Each row so far that counts, with our speed over the fastest peer's."""
 
 
-def report(title, seconds, references=("stream",), counted=True):
-    """Print a row. `references` are yardsticks, not peers. `counted` rows enter the mean."""
+def report(title, seconds, references=("stream",), counted=True, cell=None):
+    """Print a row. `references` are yardsticks, not peers. `counted` rows enter the mean.
+
+    `cell` names a table, a line and a column, for a row that is one of a grid.
+    """
     ours = seconds["adamite"]
     peers = {k: v for k, v in seconds.items() if k != "adamite" and k not in references}
     line = f"{title}: {ours * 1e3:.4g} ms"
@@ -61,8 +64,7 @@ def report(title, seconds, references=("stream",), counted=True):
         fastest = min(peers, key=peers.get)
         line += f", {peers[fastest] / ours:.2f}x {fastest}"
         if counted:
-            ROWS.append(
-                {"title": title, "seconds": ours, "peer": fastest, "ratio": peers[fastest] / ours}
-            )
+            row = {"title": title, "seconds": ours, "peer": fastest, "cell": cell}
+            ROWS.append(row | {"ratio": peers[fastest] / ours})
     others = (f"{k} {v * 1e3:.4g} ({v / ours:.2f}x)" for k, v in seconds.items() if k != "adamite")
     print(f"{line}\n    {'; '.join(others)}", flush=True)
