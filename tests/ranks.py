@@ -16,7 +16,12 @@ from table import assert_same, relative_error
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -139,6 +144,22 @@ def zero():
     assert_same(train(resumed, second, split=False), train(model, opt, split=False))
     with pytest.raises(ValueError, match="one rank's part"):
         build(max_grad_norm=1.0)
+
+
+def fsdp1_refuses_clipping():
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
+    backward(model, 0)
+    with pytest.raises(ValueError, match="one rank's part"):
+        AdamW(model.parameters(), max_grad_norm=1.0).step()
+
+
+def fsdp_refuses_differentiable_steps_before_making_state():
+    model = sharded(network())
+    opt = AdamW(model.parameters(), differentiable=True)
+    backward(model, 0)
+    with pytest.raises(ValueError, match="DTensors"):
+        opt.step()
+    assert not opt.state
 
 
 def fsdp():

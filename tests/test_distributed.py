@@ -14,6 +14,8 @@ SCENARIOS = [
     "ddp_replicas_round_alike",
     "ddp_refuses_stepping_in_backward",
     "zero",
+    "fsdp1_refuses_clipping",
+    "fsdp_refuses_differentiable_steps_before_making_state",
     "fsdp",
     "fsdp_offloaded",
     "fsdp_replicated_and_sharded",

@@ -119,6 +119,10 @@ def test_a_generic_cpu_and_no_frameworks(tmp_path):
     assert python(_EVERY_FORMAT, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == "[]"
 
 
+def test_numbas_switch_for_debugging_does_not_stop_us(tmp_path):
+    assert python(_EVERY_FORMAT, NUMBA_DISABLE_JIT="1", NUMBA_CACHE_DIR=str(tmp_path)) == "[]"
+
+
 def test_no_writable_cache(tmp_path):
     (tmp_path / "file").touch()
     environment = {

@@ -77,6 +77,14 @@ def _swap(run):
     torch.utils.swap_tensors(run.params[0], torch.ones(4, 4).double())
 
 
+def _shift(run):
+    """Only the offset changes."""
+    memory = torch.arange(32.0).double()
+    run.params[0].data = memory[:16].view(4, 4)
+    run.opt.step()
+    run.params[0].data = memory[16:].view(4, 4)
+
+
 def _replace_moment(run):
     run.state()["exp_avg"] = torch.ones(4, 8).double()[:, ::2]
 
@@ -129,6 +137,7 @@ def _change_betas_in_place(run):
         _transpose,
         _share,
         _swap,
+        _shift,
         _replace_moment,
         _swap_moments,
         _replace_count,
@@ -151,6 +160,33 @@ def test_changes_between_steps_are_noticed(change):
             run.step(*noise((4, 4), len(run.params), seed=step))
         results.append(run.params)
     assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("rank", [2, 5, 6, 8])
+def test_new_strides_are_noticed_at_any_rank(rank):
+    results, shape = [], (2,) * rank
+    for make in (TorchRun, Oracle):
+        run = make("Adam", [torch.zeros(shape).double() for _ in "ab"])
+        for step in range(4):
+            run.step(*noise(shape, 2, seed=step))
+            run.params[1].transpose_(-1, -2)
+        results.append(run.params)
+    assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+def test_a_lazy_clone_of_the_weights_is_left_alone():
+    run = TorchRun("SGD", [torch.zeros(4)], lr=1.0)
+    run.step(torch.ones(4))
+    clone = torch._lazy_clone(run.params[0])
+    run.step(torch.ones(4))
+    assert (clone[0], run.params[0][0]) == (-1, -2)
+
+
+def test_a_gradient_that_turns_into_a_lazy_view_is_noticed():
+    run = TorchRun("SGD", [torch.zeros(4, dtype=torch.complex64)], lr=1.0)
+    gradient = torch.full((4,), 1 + 2j)
+    run.run([gradient, gradient.conj(), gradient, gradient._neg_view()])
+    assert (run.params[0] == -2).all()
 
 
 def test_state_follows_a_model_that_changes_dtype():

@@ -129,6 +129,14 @@ def test_the_launches_made_for_capture():
     assert_same(snapshot(captured), snapshot(plain))
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize(("name", "loaded"), [("SGD", True), ("Adagrad", True), ("Adam", False)])
+def test_the_capture_kernel_is_loaded_by_an_ordinary_step_if_capture_is_allowed(name, loaded):
+    with mock.patch.object(batch.TritonBatch, "_write_words") as write_words:
+        TritonRun(name, [torch.ones(9)]).step(torch.ones(9))
+    assert write_words.called == loaded
+
+
 @pytest.mark.parametrize(
     ("capturable", "message"), [(False, "capturable=True"), (True, "is on cpu")]
 )

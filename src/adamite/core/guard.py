@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from adamite.engines.cpu import objects
 from adamite.engines.cpu.native import (
     address_of,
     call,
@@ -21,31 +22,27 @@ from adamite.engines.cpu.native import (
     record,
     stack,
     struct,
+    word,
 )
 from adamite.engines.cpu.objects import (
     FIELDS,
-    MOST_DIMENSIONS,
+    LONGEST,
+    TYPE,
     Reader,
-    describe_array,
-    describe_whole,
+    fingerprint,
     list_item,
     list_size,
     look_ahead,
-    type_of,
-    unwrapped,
     words_for,
 )
 from adamite.engines.memory import View
 
-_GUARD = struct(
-    "absent seen expected length capacity gradients addresses extents extent_count " + FIELDS
-)
+_GUARD = struct("absent picture length gradients addresses extents extent_count " + FIELDS)
 _GRADIENT = struct("signature length low high")
 """What a gradient should look like, and its reach. A length of zero expects nothing."""
 
 _LIST_FLAG, _DICT_FLAG = 1 << 25, 1 << 29
-_LONGEST = words_for(MOST_DIMENSIONS)
-_LONGEST_BYTES = 8 * _LONGEST
+_LONGEST_BYTES = 8 * (1 + LONGEST)
 _SURVEY, _CHANGED, ALL_BOUND = -1, -2, -1
 
 
@@ -88,21 +85,15 @@ class Guard:
         for name, value in fields.items():
             self._record[name] = value
 
-    def _picture(self, roots: list[Any], capacity: int) -> NDArray[np.int64]:
-        while True:
-            seen, found = np.empty(capacity + _LONGEST, np.int64), list(roots)
-            self._set(seen=address_of(seen), capacity=capacity)
-            if (length := self._check(self._address, id(found), 0, _SURVEY)) >= 0:
-                return seen[:length]
-            capacity *= 4
-
     def remember(self, roots: list[Any]) -> None:
         """Take the picture: the dicts, lists and arrays that can be reached from `roots`."""
-        expected = self._picture(roots, 64 * len(self._gradients) + 64).copy()
-        seen = np.empty(len(expected) + _LONGEST, np.int64)
-        self._kept["picture"] = expected, seen
-        self._set(expected=address_of(expected), seen=address_of(seen))
-        self._set(length=len(expected), capacity=len(expected))
+        capacity, length = 64 * len(self._gradients) + 64, -1
+        while length < 0:
+            picture, found = np.empty(capacity, np.int64), list(roots)
+            self._set(picture=address_of(picture), length=capacity)
+            length, capacity = self._check(self._address, id(found), 0, _SURVEY), 4 * capacity
+        self._kept["picture"] = picture
+        self._set(length=length)
 
     def check(self, roots: list[Any], gradients: list[Any]) -> int | None:
         """None if the picture has changed, and otherwise `bind` from the first gradient.
@@ -126,7 +117,7 @@ class Guard:
     def expect(self, indices: Sequence[int], gradient: Any, view: View) -> None:
         """From now on, accept gradients that differ from this one only in their address."""
         (signature,) = describe(self._reader, [gradient], self._rank)
-        length = words_for(signature[4]) if signature.any() else 0
+        length = words_for(signature[5]) if signature.any() else 0
         self._gradients[indices] = address_of(signature), length, *view.reach
         # The signature names these by their addresses, which must not be reused.
         named = type(gradient), gradient.dtype, getattr(gradient, self._reader.placement, None)
@@ -142,39 +133,46 @@ def _differ(a: int, b: int, length: int) -> bool:
 
 
 @helper
-def _survey(guard: Any, found: int) -> int:
-    """Describe all that `found` leads to. Returns the length, or -1 past the capacity."""
-    seen, cursor = pointer(guard.seen, np.int64), stack(24)
-    entry = pointer(cursor, np.int64)
-    length: Any = np.int64(0)
+def _note(guard: Any, words: int, count: int, place: int, recording: bool) -> int:
+    """Put words in the picture, or compare them with it. Returns the next place, or -1."""
+    if place < 0 or place + count > guard.length:
+        return -1
+    if recording:
+        copy_bytes(guard.picture + 8 * place, words, 8 * count)
+    elif _differ(guard.picture + 8 * place, words, count):
+        return -1
+    return place + count
+
+
+@helper
+def _survey(guard: Any, found: int, recording: bool) -> int:
+    """Go through all that `found` leads to. Returns the picture's length, or -1."""
+    notes, cursor = stack(_LONGEST_BYTES), stack(24)
+    words, entry = pointer(notes, np.int64), pointer(cursor, np.int64)
+    one = np.int64(1)
+    place: Any = np.int64(0)
     index = np.int64(0)
-    while index < list_size(found):
-        if length >= guard.capacity:
-            return -1
+    while index < list_size(found) and place >= 0:
         look_ahead(guard, found, index)
         item = list_item(found, index)
         index += 1
-        kind = type_of(item)
-        flags = 0 if kind == guard.array_type else call(guard.PyType_GetFlags, (kind,))
+        kind, count = word(item + TYPE), one
+        plain = (kind == guard.array_type) | (kind == guard.parameter_type)
+        flags = 0 if plain else call(guard.PyType_GetFlags, (kind,))
         if flags & _DICT_FLAG:
-            seen[length] = call(guard.PyDict_Size, (item,))
-            entry[0] = 0
+            words[0], entry[0] = call(guard.PyDict_Size, (item,)), 0
             while np.int32(call(guard.PyDict_Next, (item, cursor, cursor + 8, cursor + 16))):
-                length += 1
-                if length >= guard.capacity:
-                    return -1
-                seen[length] = entry[1]
+                place = _note(guard, cursor + 8, one, place, recording)
                 call(guard.PyList_Append, (found, entry[2]))
         elif flags & _LIST_FLAG:
-            seen[length] = list_size(item)
-            for i in range(seen[length]):
+            words[0] = list_size(item)
+            for i in range(words[0]):
                 call(guard.PyList_Append, (found, list_item(item, i)))
         else:
-            described = describe_array(guard, unwrapped(guard, item), guard.seen + 8 * (length + 1))
-            seen[length] = item if described else 0
-            length += described
-        length += 1
-    return length
+            count += fingerprint(guard, item, notes + 8)
+            words[0] = item if count > 1 else 0
+        place = _note(guard, notes, count, place, recording)
+    return int(place)
 
 
 def _check(address: int, found: int, gradients: int, start: int) -> int:
@@ -185,15 +183,15 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
         # Describe what was found into the rows of `gradients`.
         width = _SURVEY - start
         for index in range(list_size(found)):
-            length = describe_whole(guard, list_item(found, index), described)
+            length = objects.describe(guard, list_item(found, index), described)
             if length <= width:
                 copy_bytes(gradients + 8 * width * index, described, 8 * length)
         return 0
     if found != 0:
-        length = _survey(guard, found)
+        length = _survey(guard, found, start == _SURVEY)
         if start == _SURVEY:
             return length
-        if length != guard.length or _differ(guard.seen, guard.expected, length):
+        if length != guard.length:
             return _CHANGED
 
     if start == 0:
@@ -207,7 +205,7 @@ def _check(address: int, found: int, gradients: int, start: int) -> int:
             guard.absent += 1
             continue
         wanted = record(guard.gradients, _GRADIENT, index)
-        if wanted.length == 0 or describe_whole(guard, gradient, described) != wanted.length:
+        if wanted.length == 0 or objects.describe(guard, gradient, described) != wanted.length:
             return index
         if _differ(described + 8, wanted.signature + 8, wanted.length - 1):
             return index

@@ -1,7 +1,8 @@
 """Compiles functions of 64-bit words with Numba, and gives them access to raw memory."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -15,14 +16,32 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, register_jitable
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 WORD = ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
 
-helper = register_jitable(error_model="numpy", _nrt=False)
-"""Marks a function that native code may call."""
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Marks a function that native code may call. Unlike `njit`, it ignores NUMBA_DISABLE_JIT."""
+    bare = {"nopython": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+    return CPUDispatcher(function, targetoptions=_OPTIONS | bare)
+
+
+@contextmanager
+def _compiler_enabled() -> Iterator[None]:
+    """People set NUMBA_DISABLE_JIT to debug their own code. Ours cannot run as Python."""
+    with global_compiler_lock:
+        disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = disabled
 
 
 class Native:
@@ -38,19 +57,19 @@ class Native:
 
         arity = function.__code__.co_argcount
         signature = types.int64(*[types.int64] * arity)
-        options = {"error_model": "numpy", "_nrt": False}
-        try:
-            self._code = numba.cfunc(signature, cache=True, **options)(named)
-        except (RuntimeError, OSError):  # no cache folder can be written
-            self._code = numba.cfunc(signature, **options)(named)
+        with _compiler_enabled():
+            try:
+                self._code = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+            except (RuntimeError, OSError):  # no cache folder can be written
+                self._code = numba.cfunc(signature, **_OPTIONS)(named)
         self.address: int = self._code.address
         words = [ctypes.c_int64] * (arity + 1)
         self.call: Callable[..., int] = ctypes.CFUNCTYPE(*words)(self.address)
         self.call_holding_gil: Callable[..., int] = ctypes.PYFUNCTYPE(*words)(self.address)
 
-    def with_argument(self, word: int) -> Callable[[], int]:
+    def with_argument(self, argument: int) -> Callable[[], int]:
         """A call with nothing left to convert, which halves its cost."""
-        return partial(ctypes.CFUNCTYPE(ctypes.c_int64)(self.address), ctypes.c_int64(word))
+        return partial(ctypes.CFUNCTYPE(ctypes.c_int64)(self.address), ctypes.c_int64(argument))
 
 
 compiled = cache(Native)
@@ -96,6 +115,16 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, element), build
+
+
+@intrinsic
+def word(_: Any, address: Any) -> Any:
+    """The int64 at an address."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], WORD.as_pointer()))
+
+    return types.int64(types.int64), build
 
 
 @intrinsic

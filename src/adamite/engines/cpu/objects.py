@@ -9,24 +9,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adamite.engines.cpu.native import c_address, call, helper, pointer, prefetch, stack
+from adamite.engines.cpu.native import c_address, call, helper, pointer, prefetch, stack, word
 
-_FUNCTIONS = (
-    "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags "
-    "PyType_IsSubtype PyObject_CallOneArg PyErr_Clear Py_DecRef"
-)
-_STORAGE = "to_impl to_storage to_data to_size"
-FIELDS = (
-    f"array_type dlpack is_neg is_conj wrapper_type inner placement none false "
-    f"{_STORAGE} {_FUNCTIONS}"
-)
+
+class Offsets(NamedTuple):
+    """Where torch keeps things, in bytes."""
+
+    to_impl: int = 0  # in the Python object
+    to_storage: int = 0  # in the TensorImpl
+    to_data: int = 0  # these two are in the StorageImpl
+    to_size: int = 0
+    to_rank: int = 0  # these two are in the TensorImpl
+    to_keys: int = 0
+
+
+_FUNCTIONS = "PyDict_Next PyDict_Size PyList_Append PyType_GetFlags PyType_IsSubtype PyErr_Clear"
+_OBJECTS = "array_type parameter_type wrapper_type none"
+FIELDS = f"dlpack inner placement {_OBJECTS} {' '.join(Offsets._fields)} {_FUNCTIONS}"
 
 _HEAD = object.__basicsize__
-_TYPE = _HEAD - 8
+TYPE = _HEAD - 8
 _WRITEABLE = 0x400
-_DL_COMPLEX = 5
 _AHEAD = 6
 MOST_DIMENSIONS = 64
+
+INLINE_RANK, _TAIL = 5, 4
+HEADER_WORDS = 1 + 2 * INLINE_RANK + _TAIL
+"""A tensor's rank, shape, strides, then its offset, size, dtype and device, and dispatch keys."""
 
 
 class Reader(NamedTuple):
@@ -35,10 +44,7 @@ class Reader(NamedTuple):
     array_type: type
     plain_types: tuple[type, ...]  # these change nothing in how an array behaves
     dlpack: int = 0  # the address of `dltensor_from_py_object_no_sync`; zero for NumPy
-    # Byte offsets: object to TensorImpl, that to StorageImpl, and that to its data and its size.
-    storage: tuple[int, int, int, int] = (0, 0, 0, 0)
-    is_neg: object = None
-    is_conj: object = None
+    offsets: Offsets = Offsets()
     wrapper_type: type | None = None  # its instances keep their array in a slot
     inner: str = ""  # that slot
     placement: str = ""  # a slot whose value must stay the same object
@@ -46,10 +52,9 @@ class Reader(NamedTuple):
     def fields(self) -> dict[str, int]:
         """The values of `FIELDS`. They hold for as long as this reader lives."""
         values = {name: c_address(getattr(ctypes.pythonapi, name)) for name in _FUNCTIONS.split()}
-        values.update(zip(_STORAGE.split(), self.storage, strict=True))
-        values.update(array_type=id(self.array_type), dlpack=self.dlpack)
-        values.update(is_neg=id(self.is_neg), is_conj=id(self.is_conj))
-        values.update(none=id(None), false=id(False))
+        values.update(self.offsets._asdict(), dlpack=self.dlpack)
+        values.update(array_type=id(self.array_type), none=id(None))
+        values.update(parameter_type=id(self.plain_types[-1]))
         if wrapper := self.wrapper_type:
             values.update(wrapper_type=id(wrapper), inner=_slot_offset(wrapper, self.inner))
             values.update(placement=_slot_offset(wrapper, self.placement))
@@ -58,7 +63,10 @@ class Reader(NamedTuple):
 
 def words_for(rank: int) -> int:
     """The length of the description of an array."""
-    return 5 + 2 * rank
+    return 6 + 2 * rank
+
+
+LONGEST = words_for(MOST_DIMENSIONS)
 
 
 def _slot_offset(owner: type, name: str) -> int:
@@ -71,103 +79,110 @@ def _slot_offset(owner: type, name: str) -> int:
 
 
 @helper
-def type_of(item: int) -> int:
-    return int(pointer(item + _TYPE, np.int64)[0])
-
-
-@helper
 def list_size(items: int) -> int:
-    return int(pointer(items + _HEAD, np.int64)[0])  # PyList_GET_SIZE
+    return word(items + _HEAD)  # PyList_GET_SIZE
 
 
 @helper
 def list_item(items: int, index: int) -> int:
-    return int(pointer(pointer(items + _HEAD, np.int64)[1], np.int64)[index])  # PyList_GET_ITEM
+    return word(word(items + _HEAD + 8) + 8 * index)  # PyList_GET_ITEM
 
 
 @helper
 def look_ahead(api: Any, items: int, index: int) -> None:
     """Training evicts these objects from the cache, and misses cost more than the checks."""
-    if index + 2 * _AHEAD < list_size(items):
-        prefetch(list_item(items, index + 2 * _AHEAD))
-        coming = list_item(items, index + _AHEAD)
-        if type_of(coming) == api.array_type:
-            inside = pointer(coming + api.to_impl, np.int64)[0]
-            for line in range(0, 192, 64):
-                prefetch(inside + line)
+    if index + 3 * _AHEAD < list_size(items):
+        prefetch(list_item(items, index + 3 * _AHEAD))
+        if api.dlpack == 0:
+            return
+        later, sooner = list_item(items, index + 2 * _AHEAD), list_item(items, index + _AHEAD)
+        if (word(later + TYPE) == api.array_type) | (word(later + TYPE) == api.parameter_type):
+            impl = word(later + api.to_impl)
+            prefetch(impl + api.to_storage)
+            prefetch(impl + api.to_rank + 32)
+            prefetch(impl + api.to_keys)
+        if (word(sooner + TYPE) == api.array_type) | (word(sooner + TYPE) == api.parameter_type):
+            prefetch(word(word(sooner + api.to_impl) + api.to_storage) + api.to_data + 16)
 
 
 @helper
-def _is_true(api: Any, method: int, array: int) -> bool:
-    result = call(api.PyObject_CallOneArg, (method, array))
-    if result == 0:
-        call(api.PyErr_Clear, ())
-    call(api.Py_DecRef, (result,))
-    return bool(result != api.false)
+def _array_in(api: Any, item: int) -> int:
+    """The item, or the array that it wraps. Zero if that is not an array."""
+    if word(item + TYPE) == api.wrapper_type:
+        item = word(item + api.inner)
+    if item == 0:
+        return 0
+    kind = word(item + TYPE)
+    plain = (kind == api.array_type) | (kind == api.parameter_type)
+    return item if plain or np.int32(call(api.PyType_IsSubtype, (kind, api.array_type))) else 0
 
 
 @helper
-def _storage_end(api: Any, tensor: int) -> int:
-    """A storage can be freed or shrunk under its tensor, which keeps its shape."""
-    impl = pointer(tensor + api.to_impl, np.int64)[0]
-    storage = pointer(impl + api.to_storage, np.int64)[0]
-    data = pointer(storage + api.to_data, np.int64)[0] if storage else 0
-    return int(data + pointer(storage + api.to_size, np.int64)[0]) if data else 0
+def describe(api: Any, item: int, address: int) -> int:
+    """Write an array's address, type, dtype, device, flags, rank, shape and strides.
 
-
-@helper
-def describe_array(api: Any, array: int, address: int) -> int:
-    """Write an array's address, type, dtype, device or flags, rank, shape and strides.
-
-    Returns the number of words, or zero for what is not a plain, readable array.
+    Returns the number of words, or zero for what is not an array that can be read in place.
     """
-    out, kind = pointer(address, np.int64), type_of(array)
-    if kind != api.array_type and not np.int32(call(api.PyType_IsSubtype, (kind, api.array_type))):
+    out, array = pointer(address, np.int64), _array_in(api, item)
+    if array == 0:
         return 0
     if api.dlpack == 0:
         fields = pointer(array + _HEAD, np.int64)  # PyArrayObject
         rank, shape, strides = np.int64(pointer(array + _HEAD, np.int32)[2]), fields[2], fields[3]
-        out[0], out[2], out[3] = fields[0], fields[5], fields[6] & _WRITEABLE
+        out[0], out[2], out[3], out[4] = fields[0], fields[5], 0, fields[6] & _WRITEABLE
     else:
-        tensor = stack(64)
+        tensor, impl = stack(64), word(array + api.to_impl)
         if np.int32(call(api.dlpack, (array, tensor))) != 0:
             call(api.PyErr_Clear, ())
             return 0
-        if pointer(tensor, np.uint8)[20] == _DL_COMPLEX and _is_true(api, api.is_conj, array):
-            return 0
         fields = pointer(tensor, np.int64)  # DLTensor
         rank, shape, strides = np.int64(pointer(tensor, np.int32)[4]), fields[3], fields[4]
+        # The dispatch keys tell of a lazy negation or conjugation, which DLPack drops.
         out[0], out[2], out[3] = fields[0] + fields[5], fields[2], fields[1]
+        out[4] = word(impl + api.to_keys)
         last, empty = 0, False
         for dim in range(rank):
-            last += (pointer(shape, np.int64)[dim] - 1) * pointer(strides, np.int64)[dim]
-            empty |= pointer(shape, np.int64)[dim] == 0
+            last += (word(shape + 8 * dim) - 1) * word(strides + 8 * dim)
+            empty |= word(shape + 8 * dim) == 0
+        # A storage can be freed or shrunk under its tensor, which keeps its shape.
         end = out[0] + (last + 1) * (np.int64(pointer(tensor, np.uint8)[21]) >> 3)
-        if not empty and end > _storage_end(api, array):
+        storage = word(impl + api.to_storage)
+        data = word(storage + api.to_data) if storage else 0
+        if not empty and (data == 0 or end > data + word(storage + api.to_size)):
             return 0
     if rank > MOST_DIMENSIONS:
         return 0
-    out[1], out[4] = kind, rank
+    out[1], out[5] = word(array + TYPE), rank
+    if array != item:
+        out[1] ^= word(item + api.placement)
     for dim in range(rank):
-        out[5 + 2 * dim] = pointer(shape, np.int64)[dim]
-        out[6 + 2 * dim] = pointer(strides, np.int64)[dim]
-    return int(5 + 2 * rank)
+        out[6 + 2 * dim], out[7 + 2 * dim] = word(shape + 8 * dim), word(strides + 8 * dim)
+    return int(6 + 2 * rank)
 
 
 @helper
-def unwrapped(api: Any, array: int) -> int:
-    if type_of(array) != api.wrapper_type:
-        return array
-    return int(pointer(array + api.inner, np.int64)[0] or api.none)
+def fingerprint(api: Any, item: int, address: int) -> int:
+    """Write words that stay the same for as long as `describe`'s would, and return how many.
 
-
-@helper
-def describe_whole(api: Any, wrapper: int, address: int) -> int:
-    """As `describe_array`, mixing a wrapper's placement into its type. Zero for a lazy negation."""
-    array = unwrapped(api, wrapper)
-    length = describe_array(api, array, address)
-    if length and api.dlpack != 0 and _is_true(api, api.is_neg, array):
+    For most tensors they come straight from torch's structs, as DLPack takes ten times as long.
+    """
+    array = _array_in(api, item)
+    if array == 0:
         return 0
-    if array != wrapper:
-        pointer(address, np.int64)[1] ^= pointer(wrapper + api.placement, np.int64)[0]
-    return length
+    if api.dlpack == 0:
+        return describe(api, array, address)
+    out, impl = pointer(address, np.int64), word(array + api.to_impl)
+    storage, rank = word(impl + api.to_storage), word(impl + api.to_rank)
+    if storage == 0 or rank > INLINE_RANK:
+        return describe(api, array, address)
+    header = pointer(impl + api.to_rank, np.int64)
+    out[0], out[1] = word(array + TYPE), rank
+    for k in range(_TAIL):
+        out[2 + k] = header[HEADER_WORDS - _TAIL + k]
+    # The word after the address is its deleter, which changes when torch shares it lazily.
+    data = pointer(storage + api.to_data, np.int64)
+    out[2 + _TAIL], out[3 + _TAIL], out[4 + _TAIL] = data[0], data[1], word(storage + api.to_size)
+    for dim in range(INLINE_RANK):
+        out[5 + _TAIL + 2 * dim] = header[1 + dim]
+        out[6 + _TAIL + 2 * dim] = header[1 + INLINE_RANK + dim]
+    return int(5 + _TAIL + 2 * rank)
