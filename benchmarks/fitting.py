@@ -24,14 +24,20 @@ def jax_steps():
             "update": in_jax(shapes, ours),
             "optax": in_jax(shapes, theirs),
         }
+        rivals = {"step": "optax", "update": "optax"}
         if len(shapes) > 150:
+            # Each library has a mode that gives up the state's tree shape, and they meet too.
             packed = adamite.optax.packed(ours)
             contenders["packed step"] = in_jax(shapes, packed, packed.step)
+            contenders["optax.flatten"] = in_jax(shapes, optax.flatten(theirs))
+            rivals["packed step"] = "optax.flatten"
         first = {name: contender.time() for name, contender in contenders.items()}
-        seconds = race(contenders | ({"stream": stream(shapes)} if title == "GPT-2" else {}))
-        peers = {name: seconds[name] for name in ("optax", "stream") if name in seconds}
-        for way in [name for name in contenders if name != "optax"]:
-            report(f"JAX {way}, {title}", {"adamite": seconds[way]} | peers)
+        idle = in_jax(shapes, ours, lambda _, state, parameters: (parameters, state))
+        yardstick = {"stream": stream(shapes)} if title == "GPT-2" else {"empty jit": idle}
+        seconds = race(contenders | yardstick)
+        for way, rival in rivals.items():
+            others = {name: seconds[name] for name in (rival, *yardstick)}
+            report(f"JAX {way}, {title}", {"adamite": seconds[way]} | others, references=yardstick)
         print("    compile, s: " + "; ".join(f"{k} {v - seconds[k]:.2f}" for k, v in first.items()))
         del contenders
 

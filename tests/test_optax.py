@@ -340,6 +340,35 @@ def test_packing_and_many_leaves_change_nothing(way):
     assert len(jax.tree.leaves(state)) == 5
 
 
+@pytest.mark.parametrize("bits", [None, 16, 8])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packed_pieces_each_find_their_own_state(dtype, bits):
+    params = [jnp.zeros((1 + k % 7, 31), dtype) for k in range(70)] + [jnp.zeros(0, dtype)]
+    stream = [(k + 1) * stack(noise(p.shape, 6, k)) for k, p in enumerate(params)]
+    expected, _ = run(optax.adam(0.1), [p.astype("float32") for p in params], stream)
+    actual, _ = run(ours.packed(ours.adam(0.1, state_bits=bits)), params, stream, by_step)
+    exact = (dtype, bits) == ("float32", None)
+    assert {x.dtype.name for x in actual} == {dtype}
+    assert_trees_close(
+        [x.astype("float32") for x in actual], expected, atol=1e-5 if exact else 0.05
+    )
+
+
+def test_packed_steps_under_grad_and_vmap():
+    def loss(tx, way, lr):
+        params = [jnp.ones(3), jnp.full((2, 2), 2.0)]
+        state = tx(lr).init(params)
+        for _ in range(2):
+            params, state = way(tx(lr), jax.tree.map(jnp.sin, params), state, params)
+        return sum(jnp.sum(p**2) for p in params)
+
+    results = [
+        jax.vmap(jax.value_and_grad(partial(loss, *how)))(jnp.array([0.1, 0.3]))
+        for how in ((lambda lr: ours.packed(ours.adam(lr)), by_step), (optax.adam, by_update))
+    ]
+    assert_trees_close(*results, rtol=1e-4)
+
+
 def test_step_with_traced_hyperparameters():
     def first(make, way, lr, start):
         return run(make(lr, start), jnp.zeros(2), jnp.ones((3, 2)), way)[0]

@@ -3,12 +3,11 @@
 import ctypes
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
-from math import prod
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from adamite.engines.cpu.native import address_of, compiled
 from adamite.engines.memory import Tables, Task, View
 from adamite.ops import BLOCK, ITEMSIZE, Array
 from adamite.optax import handler
+from adamite.optax.pieces import Pieces, on_joined
 from adamite.program import Program
 
 _TARGET = "adamite_step"
@@ -60,23 +60,65 @@ def step(
     leaves: Sequence[tuple[Array, Array, Mapping[str, Array]]],
 ) -> list[tuple[Array, dict[str, Array]]]:
     """The new weight and state of each leaf, from its gradient, weight and state."""
-    if len(leaves) > _MOST_LEAVES:
-        parts = (
-            slice(start, start + _MOST_LEAVES) for start in range(0, len(leaves), _MOST_LEAVES)
+    call = partial(_call, fixed, traced, count)
+    results: dict[int, Any] = {}
+    whole = [index for index, leaf in enumerate(leaves) if not isinstance(leaf[0], Pieces)]
+    for start in range(0, len(whole), _MOST_LEAVES):
+        some = whole[start : start + _MOST_LEAVES]
+        gradients, weights, states = zip(*(leaves[index] for index in some), strict=True)
+        parts = [_Part(programs[index], weights[k].size, k) for k, index in enumerate(some)]
+        results.update(
+            zip(some, zip(*call(parts, gradients, weights, states), strict=True), strict=True)
         )
-        return [
-            x for part in parts for x in step(programs[part], fixed, traced, count, leaves[part])
-        ]
-    sizes = tuple(prod(gradient.shape) for gradient, *_ in leaves)
+    for index, leaf in enumerate(leaves):
+        if index not in results:
+            results[index] = _step_pieces(call, programs[index], *leaf)
+    return [results[index] for index in range(len(leaves))]
+
+
+class _Part(NamedTuple):
+    """One leaf of a call. Its state is in the call's set number `state`, from `offset` on."""
+
+    program: Program
+    size: int
+    state: int
+    offset: int = 0
+
+
+def _step_pieces(call: Any, program: Program, gradient: Pieces, weight: Pieces, state: Any) -> Any:
+    if program.blocked:  # its blocks straddle the pieces
+
+        def step_flat(gradient: Array, weight: Array, state: Any) -> Any:
+            weights, states = call([_Part(program, weight.size, 0)], [gradient], [weight], [state])
+            return weights[0], states[0]
+
+        return on_joined(step_flat, gradient, weight, state)
+    places = zip(weight.arrays, weight.offsets, strict=False)
+    parts, stepped = [_Part(program, x.size, 0, offset) for x, offset in places], []
+    for start in range(0, len(parts), _MOST_LEAVES):
+        some = slice(start, start + _MOST_LEAVES)
+        weights, (state,) = call(parts[some], gradient.arrays[some], weight.arrays[some], [state])
+        stepped += weights
+    return Pieces(stepped), state
+
+
+def _call(
+    fixed: Mapping[str, float],
+    traced: Mapping[str, Array],
+    count: Array,
+    parts: Sequence[_Part],
+    gradients: Sequence[Array],
+    weights: Sequence[Array],
+    states: Sequence[Mapping[str, Array]],
+) -> tuple[list[Array], list[dict[str, Array]]]:
+    lengths = tuple(
+        (k, name, x.size) for k, state in enumerate(states) for name, x in state.items()
+    )
     with _REGISTERING:
-        recipe = _recipe(tuple(programs), sizes, tuple(fixed.items()), tuple(traced))
-    written = [
-        array
-        for program, (_, weight, state) in zip(programs, leaves, strict=True)
-        for array in (weight, *(state[operand.name] for operand in program.state))
-    ]
+        recipe = _recipe(tuple(parts), lengths, tuple(fixed.items()), tuple(traced))
+    written = [*weights, *(array for state in states for array in state.values())]
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written]
-    first = handler.EXTRA_ARGUMENTS + len(leaves)
+    first = handler.EXTRA_ARGUMENTS + len(parts)
     function = jax.ffi.ffi_call(
         _TARGET,
         [*shapes, jax.ShapeDtypeStruct((recipe.scratch_bytes,), np.uint8)],
@@ -84,9 +126,8 @@ def step(
         input_output_aliases={first + index: index for index in range(len(written))},
     )
     numbers = jnp.array([x.reshape(()) for x in traced.values()], dtype=float)
-    gradients = (gradient for gradient, *_ in leaves)
     results = iter(function(count.astype("int32"), numbers, *gradients, *written, key=recipe.key))
-    return [(next(results), {o.name: next(results) for o in p.state}) for p in programs]
+    return [next(results) for _ in weights], [{k: next(results) for k in state} for state in states]
 
 
 class _Recipe:
@@ -97,36 +138,34 @@ class _Recipe:
 
     def __init__(
         self,
-        programs: Sequence[Program],
-        sizes: Sequence[int],
+        parts: Sequence[_Part],
+        lengths: Sequence[tuple[int, str, int]],
         fixed: Sequence[tuple[str, float]],
         traced: Sequence[str],
     ) -> None:
-        digest = sha256(repr((programs, sizes, fixed, traced)).encode()).digest()
+        """`lengths` has the set, name and length of each array of state, in the call's order."""
+        digest = sha256(repr((parts, lengths, fixed, traced)).encode()).digest()
         self.key = np.frombuffer(digest, np.int64)[0]
-        names = programs[0].numbers
+        names = parts[0].program.numbers
         numbers = np.array([[dict(fixed).get(name, 0.0) for name in names]], np.float64)
-        cells, self._buffers = np.zeros(len(programs)), []  # type: ignore[var-annotated]
-        tables = Tables(np.zeros(len(programs), np.int64), numbers, ())
+        cells, self._buffers = np.zeros(len(parts)), []  # type: ignore[var-annotated]
+        tables = Tables(np.zeros(len(parts), np.int64), numbers, ())
+        result_of = {(k, name): (i, n) for i, (k, name, n) in enumerate(lengths, len(parts))}
 
-        tasks, self._result_count = [], 0
-        for index, (program, size) in enumerate(zip(programs, sizes, strict=True)):
-            views = {}
-            for operand in program.operands[1:]:
-                length = -(-size // BLOCK) if operand.per_block else size
-                views[operand.name] = self._stand_in(
-                    True, self._result_count, length, operand.dtype
-                )
-                self._result_count += 1
+        tasks = []
+        for index, (program, size, state, offset) in enumerate(parts):
+            views = {"weight": self._stand_in(True, index, size, 0, size, program.weight)}
+            for name, dtype, per_block in program.state:
+                used = -(-size // BLOCK) if per_block else size
+                views[name] = self._stand_in(True, *result_of[state, name], offset, used, dtype)
             if program.scalars:
                 views["step"] = View(address_of(cells) + 8 * index, (), (), "float64", "cpu")
             addresses = np.array([[view.address for view in views.values()]], np.int64)
             tasks.append(Task(program, views, addresses, [index], [0]))
         self._batch = CpuBatch(tasks, tables, beside_torch=False)
-        for index, (task, size) in enumerate(zip(tasks, sizes, strict=True)):
-            view = self._stand_in(
-                False, handler.EXTRA_ARGUMENTS + index, size, task.program.gradient
-            )
+        for index, (task, (program, size, *_)) in enumerate(zip(tasks, parts, strict=True)):
+            argument = handler.EXTRA_ARGUMENTS + index
+            view = self._stand_in(False, argument, size, 0, size, program.gradient)
             tables.gradients[index] = view.address
             self._batch.bind(task, slice(0, 1), None, view)
         self._batch.memory[0]["scale"] = 1.0
@@ -150,18 +189,20 @@ class _Recipe:
             record[name] = address_of(array)
         record["relocation_count"], record["buffer_count"] = len(relocations), len(buffers)
         record["traced_count"], record["cell_count"] = len(traced), len(cells)
-        record["argument_count"] = handler.EXTRA_ARGUMENTS + len(buffers)
-        record["length"], record["most_threads"] = (
-            len(template),
-            max(sum(sizes) // WORTH_A_SLEEPING_THREAD, 1),
-        )
+        record["argument_count"] = handler.EXTRA_ARGUMENTS + 2 * len(parts) + len(lengths)
+        record["length"] = len(template)
+        record["most_threads"] = max(sum(p.size for p in parts) // WORTH_A_SLEEPING_THREAD, 1)
         record["key"], record["next"] = self.key, _GLOBALS["recipes"]
         _GLOBALS["recipes"] = address_of(record)
 
-    def _stand_in(self, is_result: bool, index: int, length: int, dtype: str) -> View:
-        """A view whose negative address marks the word that will hold a buffer's."""
-        self._buffers.append((is_result, index, length, 0))
-        return View(-len(self._buffers), (length,), (ITEMSIZE[dtype],), dtype, "cpu")
+    def _stand_in(
+        self, is_result: bool, index: int, length: int, offset: int, used: int, dtype: str
+    ) -> View:
+        """A view of part of a buffer. Its negative address marks the word for the real one."""
+        if offset + used > length:
+            raise ValueError("the state is smaller than its parameters")
+        self._buffers.append((is_result, index, length, offset * ITEMSIZE[dtype], 0))
+        return View(-len(self._buffers), (used,), (ITEMSIZE[dtype],), dtype, "cpu")
 
 
 _recipe = cache(_Recipe)

@@ -30,7 +30,7 @@ RECIPE = struct(
 )
 """How to make one call's tables. `relocations`, `traced` and `cells` list words of the template."""
 
-BUFFER = struct("is_result index size word")
+BUFFER = struct("is_result index size offset word")
 HEADER = struct("running api future")
 """The start of the scratch memory. The CPU engine's job follows it."""
 
@@ -73,7 +73,7 @@ def _fill(frame: Any, recipe: Any, scratch: int) -> bool:
             size *= pointer(buffer.dims, np.int64)[dim]
         if size != wanted.size:
             return False
-        words[wanted.word] = buffer.data
+        words[wanted.word] = buffer.data + wanted.offset
     count, traced = _buffer(frame.arguments, np.int64(0)), _buffer(frame.arguments, np.int64(1))
     for i in range(recipe.cell_count):
         reals[pointer(recipe.cells, np.int64)[i]] = pointer(count.data, np.int32)[0]

@@ -1,12 +1,11 @@
-"""Joins small leaves, as a jitted call costs microseconds for each array that it takes or gives."""
+"""Packs small leaves' state, as a jitted call costs microseconds for each array that it gives."""
 
-from itertools import accumulate
-from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from adamite.optax.pieces import Pieces
 from adamite.optax.transformation import State, Transformation, Tree
 
 _LARGEST_PACKED = 16384
@@ -33,18 +32,17 @@ class _Packing:
                 raise ValueError(
                     f"leaf {index} has shape {shape}, but its gradient {jnp.shape(leaf)}"
                 )
-        small = self._small.items()
-        joined = {k: jnp.concatenate([jnp.ravel(leaves[i]) for i in part]) for k, part in small}
-        return [leaves[index] for index in self._large], joined
+        small = {}
+        for name, part in self._small.items():
+            dtype = jnp.result_type(*(leaves[index] for index in part))
+            small[name] = Pieces([jnp.asarray(leaves[index], dtype) for index in part])
+        return [leaves[index] for index in self._large], small
 
     def unpack(self, packed: Tree) -> Tree:
         leaves = dict(zip(self._large, packed[0], strict=True))
-        for dtype, part in self._small.items():
-            ends = list(accumulate(prod(self._shapes[index]) for index in part))
-            leaves.update(zip(part, jnp.split(packed[1][dtype], ends[:-1]), strict=True))
-        return self._tree.unflatten(
-            leaves[i].reshape(shape) for i, shape in enumerate(self._shapes)
-        )
+        for name, part in self._small.items():
+            leaves.update(zip(part, packed[1][name].arrays, strict=True))
+        return self._tree.unflatten(leaves[index] for index in sorted(leaves))
 
 
 class _Packed:
@@ -52,7 +50,8 @@ class _Packed:
         self._inner = inner
 
     def init(self, params: Tree) -> State:
-        return self._inner.init(_Packing(params).pack(params))
+        large, small = _Packing(params).pack(params)
+        return self._inner.init((large, {name: part.joined() for name, part in small.items()}))
 
     def update(
         self, updates: Tree, state: State, params: Tree = None, **_: Any

@@ -14,6 +14,7 @@ from adamite.formats.blocks import Blocks, has_codes, scale_shape
 from adamite.formats.floats import Floats
 from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import ffi, leaf
+from adamite.optax.pieces import Pieces, on_joined
 from adamite.program import Program, hyperparameters, state_format
 from adamite.rules import Rule
 
@@ -99,7 +100,9 @@ class _Optimizer:
 
     def _run(self, run: Any, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
         # A None among the gradients is a leaf that does not step.
-        paths, tree = jax.tree.flatten_with_path(grads, is_leaf=lambda x: x is None)
+        paths, tree = jax.tree.flatten_with_path(
+            grads, is_leaf=lambda x: x is None or isinstance(x, Pieces)
+        )
         weights = [None] * len(paths) if params is None else tree.flatten_up_to(params)
         columns = {name: tree.flatten_up_to(arrays) for name, arrays in state.arrays.items()}
         states = [
@@ -150,14 +153,14 @@ class _Optimizer:
         decay: Any = "decoupled" if decays else None
         program = Program(self.rule, format, dtype, _dtype(gradient, path), decay, kept)
 
-        shape = gradient.shape + (2,) * jnp.iscomplexobj(gradient)
-        wanted = {
+        shape = gradient.shape + (2,) * _is_complex(gradient)
+        wanted: dict[str, Any] = {
             o.name: (scale_shape(shape) if o.per_block else shape, o.dtype) for o in program.state
         }
         found = {name: (x.shape, x.dtype.name) for name, x in state.items()}
         if weight is not None:
-            wanted["parameter"] = gradient.shape, jnp.iscomplexobj(gradient) and "complex"
-            found["parameter"] = weight.shape, jnp.iscomplexobj(weight) and "complex"
+            wanted["parameter"] = gradient.shape, _is_complex(gradient) and "complex"
+            found["parameter"] = weight.shape, _is_complex(weight) and "complex"
         if found != wanted:
             raise ValueError(
                 f"parameter {jax.tree_util.keystr(path)}: its gradient, of shape {gradient.shape}, "
@@ -168,6 +171,10 @@ class _Optimizer:
 
 def _is_zero(value: Any) -> bool:
     return isinstance(value, int | float) and value == 0
+
+
+def _is_complex(x: Array) -> bool:
+    return bool(x.dtype.kind == "c")
 
 
 def _dtype(x: Array, path: Any) -> str:
@@ -205,11 +212,12 @@ def _differentiable(
             coefficients[program] = program.advance(leaf.XP, fixed | traced, steps, 1.0)[0]
             coefficients[program]["step"] = count + 1
         return [
-            each(p, coefficients[p], *arrays) for p, arrays in zip(programs, leaves, strict=True)
+            on_joined(partial(each, p, coefficients[p]), *arrays)
+            for p, arrays in zip(programs, leaves, strict=True)
         ]
 
     fastest: Any = partial(in_numpy, run)
-    if run is leaf.step and ffi.usable() and not any(jnp.iscomplexobj(g) for g, *_ in leaves):
+    if run is leaf.step and ffi.usable() and not any(_is_complex(g) for g, *_ in leaves):
         fastest = partial(ffi.step, programs, fixed)
     elif not any(p.format.stochastic or {p.weight, p.gradient} & {*HALVES} for p in programs):
         return fastest(traced, count, leaves)
