@@ -1,5 +1,6 @@
 """A sweep over sizes, layouts and conditions, to find the worst rows."""
 
+import io
 import json
 import os
 import subprocess
@@ -123,7 +124,15 @@ def _chores(cls, shapes, **options):
     give_gradients()
     source, opt = cls(params, **options), cls(params, **options)
     source.step()
-    saved = source.state_dict()
+    saved, file = source.state_dict(), io.BytesIO()
+    torch.save(saved, file)
+
+    def resume():
+        file.seek(0)
+        resumed = cls(params, **options)
+        resumed.load_state_dict(torch.load(file, weights_only=True))
+        resumed.step()
+
     return {
         "zero_grad": Contender(source.zero_grad, give_gradients),
         "construction": Contender(lambda: cls(params, **options)),
@@ -132,7 +141,26 @@ def _chores(cls, shapes, **options):
         ),
         "state_dict": Contender(source.state_dict),
         "load_state_dict": Contender(lambda: opt.load_state_dict(saved)),
+        "torch.load, load_state_dict and a step": Contender(resume, give_gradients),
     }
+
+
+def _waking(cls, **options):
+    """A run in which tensors get their first gradients one at a time, as experts may."""
+    params = [torch.nn.Parameter(torch.randn(301 + k % 4)) for k in range(500)]
+    grads = [torch.randn_like(parameter) for parameter in params]
+
+    def before():
+        for index, (parameter, gradient) in enumerate(zip(params, grads, strict=True)):
+            parameter.grad = gradient if index >= 20 else None
+
+    def run():
+        opt = cls(params, **options)
+        for parameter, gradient in zip(params[:20], grads, strict=False):
+            parameter.grad = gradient
+            opt.step()
+
+    return Contender(run, before)
 
 
 def chores():
@@ -144,6 +172,8 @@ def chores():
         )
         for chore in ours:
             _row(f"{chore}, {title}", ours[chore], {"torch fused": theirs[chore]})
+    peers = {"torch fused": _waking(torch.optim.AdamW, fused=True)}
+    _row("a first gradient at each of 20 steps, 500 small", _waking(adamite.torch.AdamW), peers)
 
 
 @contextmanager

@@ -22,7 +22,6 @@ class Options(TypedDict, total=False):
 
 
 OWN = tuple(Options.__annotations__)
-CLIP_EPS = 1e-6  # added to the norm, as in torch.nn.utils.clip_grad_norm_
 GLOBAL = ("max_grad_norm", "skip_nonfinite")
 STORAGE = ("state_bits", "residual_bits")
 
@@ -149,6 +148,11 @@ def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
     if isinstance(value, bool) or value not in allowed:
         raise ValueError(f"{name} must be one of {allowed}, not {value!r}")
     return value and int(value)
+
+
+def clip_ratio(limit: float, norm: Array) -> Array:
+    """What clipping multiplies gradients by, if it is under 1. The margin is torch's."""
+    return limit / (norm + 1e-6)
 
 
 def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from adamite.core.groups import Group
 from adamite.core.host import Host
-from adamite.core.options import CLIP_EPS
+from adamite.core.options import clip_ratio
 from adamite.core.plan import Plan, State
 from adamite.ops import Array
 from adamite.rules import Rule
@@ -63,9 +63,9 @@ class Stepper:
         host, limit = self.host, plan.settings.max_grad_norm or inf
         norm = self.norm = plan.norm() * scale
         if isinstance(norm, float):
-            return scale * min(limit / (norm + CLIP_EPS), 1.0) if norm < inf else nan
+            return scale * min(clip_ratio(limit, norm), 1.0) if norm < inf else nan
         if limit < inf:
-            scale = scale * host.minimum(limit / (norm + CLIP_EPS), 1.0)
+            scale = scale * host.minimum(clip_ratio(limit, norm), 1.0)
         return scale + 0 * norm
 
     def _update(self, plan: Plan, gradients: list[Array], scale: Array) -> None:

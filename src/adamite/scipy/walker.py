@@ -15,6 +15,8 @@ from adamite.engines.cpu.native import (
     call,
     compiled,
     copy_bytes,
+    helper,
+    offset_of,
     pointer,
     record,
     struct,
@@ -31,9 +33,10 @@ _WALK = struct(
     "advance step scalars numbers coefficients operands",
     floats="scale gtol xtol max_grad_norm",
 )
-_SCALE = _WALK.fields["scale"][1]  # type: ignore[index]
+_SCALE = offset_of(_WALK, "scale")
 _LANES = 8  # narrow, as problems are small and padding is wasted work
 _PATH_ELEMENTS = 2**16
+_clip_ratio = helper(options.clip_ratio)
 
 
 class Walker:
@@ -129,7 +132,7 @@ def _iterate(address: int) -> int:
         norm = 0.0
         for i in range(size):
             norm = np.hypot(norm, g[i])
-        walk.scale = min(walk.max_grad_norm / (norm + options.CLIP_EPS), 1.0)
+        walk.scale = min(_clip_ratio(walk.max_grad_norm, norm), 1.0)
     numbers[0] = pointer(walk.rates, np.float64)[walk.index]
     call(walk.advance, (walk.scalars, address + _SCALE, walk.numbers, walk.coefficients))
     call(walk.step, (walk.operands, 0, walk.padded, walk.coefficients))

@@ -50,8 +50,7 @@ class Native:
     def __init__(self, function: Any, variant: str = "") -> None:
         # Numba's cache misses edits to other files, and processes that compile two variants
         # of one function at once can cross its entries. A name for each avoids both.
-        source = Path(function.__code__.co_filename)
-        digest = sha256((_toolchain() + variant).encode() + source.read_bytes()).hexdigest()
+        digest = sha256((_toolchain() + variant).encode()).hexdigest()
         named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         named.__qualname__ = f"{function.__name__}_{digest[:24]}"
 
@@ -83,7 +82,8 @@ def target_features() -> str:
 
 @cache
 def _toolchain() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    package = Path(__file__).parents[2]
+    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
     target = numba.config.CPU_NAME, target_features(), llvm.get_host_cpu_name()
     return repr((sha256(sources).hexdigest(), numba.__version__, target))
 
@@ -92,6 +92,10 @@ def struct(words: str, floats: str = "") -> np.dtype[np.void]:
     """A record type with these int64 fields, then these float64 fields."""
     fields = [(name, "i8") for name in words.split()] + [(name, "f8") for name in floats.split()]
     return np.dtype(fields, align=True)
+
+
+def offset_of(record_type: Any, field: str) -> int:
+    return int(record_type.fields[field][1])
 
 
 def address_of(array: NDArray[Any]) -> int:

@@ -1,4 +1,4 @@
-"""The function that each thread runs: take the next share of the table until none is left."""
+"""The function that each thread runs: take shares of the table until none is left."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from adamite.engines.cpu.native import (
     copy_bytes,
     fetch_add,
     helper,
+    offset_of,
     pointer,
     prefetch,
     record,
@@ -17,10 +18,11 @@ from adamite.engines.cpu.native import (
 )
 
 JOB = struct(
-    "ticket ready measuring threads row_count rows pieces share_count shares sums",
+    "ticket ready measuring threads claimed front back row_count rows pieces share_count "
+    "shares sums",
     floats="scale",
 )
-"""One pass over all tensors. Ticket 0 prepares the rows, and each later one is a share."""
+"""One pass over all tensors. Each thread takes a ticket, and the first prepares the rows."""
 
 ROW = struct(
     "gradient operands operand_count scalars scalar_count numbers coefficients uniforms "
@@ -34,8 +36,8 @@ PIECE = struct("row first count")
 _ROWS_AHEAD = 8
 MOST_SCALARS = 16
 _SCALAR_BYTES = 8 * MOST_SCALARS
-_READY = JOB.fields["ready"][1]  # type: ignore[index]
-_SCALE = JOB.fields["scale"][1]  # type: ignore[index]
+_READY, _CLAIMED = offset_of(JOB, "ready"), offset_of(JOB, "claimed")
+_FRONT, _SCALE = offset_of(JOB, "front"), offset_of(JOB, "scale")
 
 
 @helper
@@ -94,19 +96,24 @@ def _run_pieces(job: Any, start: int, stop: int) -> None:
 
 def work(address: int) -> int:
     job = record(address, JOB, 0)
-    ticket, taken = fetch_add(address, 1), 1
+    ticket = fetch_add(address, 1)
     if ticket == 0:
+        job.claimed = job.front = job.back = 0
         # Counts advance in the same call as the weights, so an interrupt cannot part them.
         _prepare(job, address + _SCALE)
         fetch_add(address + _READY, 1)
-        ticket = fetch_add(address, 1)
     while fetch_add(address + _READY, 0) == 0:
         pass
 
-    shares = pointer(job.shares, np.int64)
-    while ticket <= job.share_count:
-        _run_pieces(job, shares[ticket - 1], shares[min(ticket - 1 + taken, job.share_count)])
+    # Threads work from both ends, so at each step they tend to find their tensors in cache.
+    shares, from_back = pointer(job.shares, np.int64), ticket & 1
+    while True:
         # Long runs keep a thread's prefetches its own, and short last ones even out the finish.
-        taken = max((job.share_count - fetch_add(address, 0)) // (4 * job.threads), 1)
-        ticket = fetch_add(address, taken)
-    return 0
+        count = max((job.share_count - job.claimed) // (4 * job.threads), 1)
+        count = min(count, job.share_count - fetch_add(address + _CLAIMED, count))
+        if count <= 0:
+            return 0
+        first = fetch_add(address + _FRONT + 8 * from_back, count)
+        if from_back:
+            first = job.share_count - first - count
+        _run_pieces(job, shares[first], shares[first + count])
