@@ -1,6 +1,7 @@
 """What torch expects of an optimizer."""
 
 import copy
+import io
 import pickle
 import subprocess
 import sys
@@ -172,6 +173,20 @@ def test_new_strides_are_noticed_at_any_rank(rank):
             run.params[1].transpose_(-1, -2)
         results.append(run.params)
     assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+def test_ordinary_training_keeps_its_first_plan():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.Conv2d(2, 2, 1))
+    opt, plans = adamite.torch.AdamW(model.parameters()), []
+    for step in range(4):
+        with torch.autocast("cpu", enabled=step == 2):
+            model(torch.ones(1, 2, 3, 3)).sum().backward()
+        opt.step()
+        opt.zero_grad(set_to_none=step == 1)
+        model[0].weight.data.clamp_(-1, 1)
+        torch.save([model.state_dict(), opt.state_dict()], io.BytesIO())
+        plans.append(opt._stepper.plan)
+    assert all(plan is plans[0] for plan in plans)
 
 
 def test_a_lazy_clone_of_the_weights_is_left_alone():

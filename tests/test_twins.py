@@ -149,3 +149,12 @@ def test_loading_frees_old_state_before_it_makes_new():
     with mock.patch.object(TorchHost, "empty", watched):
         run.opt.load_state_dict(saved)
     assert alive == [False, False]
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adagrad"])
+def test_state_is_in_the_order_of_the_parameters(name):
+    run = TorchRun(name, [torch.zeros(2 + k % 2) for k in range(6)])
+    run.step(*map(torch.ones_like, run.params))
+    assert list(run.opt.state_dict()["state"]) == list(range(6))
+    run.opt.load_state_dict(run.save())
+    assert list(run.opt.state_dict()["state"]) == list(range(6))

@@ -12,9 +12,12 @@ from adamite.rules import Rule
 
 Group = dict[str, Any]
 
+Member = tuple[int, Array, str]
+"""A parameter's group index, array and name."""
 
-def members(groups: Sequence[Group]) -> Iterator[tuple[int, Array, str]]:
-    """The group index, array and name of each parameter, once even if it is listed twice."""
+
+def members(groups: Sequence[Group]) -> Iterator[Member]:
+    """Each parameter, once even if it is listed twice."""
     seen = set()
     for index, group in enumerate(groups):
         names = group.get("param_names", ())

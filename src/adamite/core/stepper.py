@@ -8,7 +8,8 @@ from typing import Any
 from adamite.core.groups import Group
 from adamite.core.host import Host
 from adamite.core.options import clip_ratio
-from adamite.core.plan import Plan, State
+from adamite.core.plan import Plan
+from adamite.core.tasks import State
 from adamite.ops import Array
 from adamite.rules import Rule
 

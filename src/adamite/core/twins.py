@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from adamite.core.groups import Member
 from adamite.core.guard import describe
 from adamite.core.host import Host
 from adamite.core.state import Keeper
@@ -24,12 +25,18 @@ _LABELS = ("dim_order", "format_version")  # their values matter, even if they c
 
 
 def find(
-    host: Host, tags: Sequence[Hashable], entries: Sequence[Entry], *columns: Sequence[Any]
+    host: Host,
+    members: Sequence[Member],
+    group_tags: Sequence[Hashable],
+    entries: Sequence[Entry],
+    *more: Sequence[Any],
 ) -> list[list[int]]:
-    """Sets of indices that have equal tags, and whose entries and columns are alike.
+    """Sets of members whose groups have equal tags, and whose entries and `more` are alike.
 
     Plain arrays are alike if they differ only in address. All else must be the same object.
     """
+    tags = [group_tags[group] for group, _, _ in members]
+    columns = [parameter for _, parameter, _ in members], *more
     objects = [x for column in columns for x in column]
     for entry in entries:
         objects += entry.values()

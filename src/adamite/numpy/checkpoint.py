@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from adamite.core import options
 from adamite.core.groups import Group, members
-from adamite.core.plan import State
 from adamite.core.state import FORMAT_VERSION, Keeper, check_version
 from adamite.core.stepper import Stepper
+from adamite.core.tasks import State
 
 
 def _parameters(groups: Sequence[Group]) -> Iterator[tuple[str, int, Any, str]]:

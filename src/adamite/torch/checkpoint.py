@@ -34,11 +34,10 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     options.check_agreement(groups)
 
     host, listed = optimizer._stepper.host, list(members(groups))
-    ids, tag_of = _saved_ids(groups, saved_groups), tags(groups, settings)
-    parameters = [parameter for _, parameter, _ in listed]
+    ids, parameters = _saved_ids(groups, saved_groups), [parameter for _, parameter, _ in listed]
     entries = [saved_state.get(ids[id(parameter)], {}) for parameter in parameters]
     incoming = []
-    for indices in twins.find(host, [tag_of[index] for index, _, _ in listed], entries, parameters):
+    for indices in twins.find(host, listed, tags(groups, settings), entries):
         alike = [entries[k] for k in indices]
         if any(value is None or _is_sparse(value) for value in alike[0].values()):
             alike = [_cleaned(entry) for entry in alike]
@@ -47,17 +46,19 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
             keeper = Keeper.of(host, parameter, name, groups[index], settings[index])
             keeper.check(alike[0], complete=True)
             keeper.check_counts(alike, [listed[k][2] for k in indices])
-            incoming.append((keeper, [parameters[k] for k in indices], alike))
+            incoming.append((keeper, indices, alike))
 
     optimizer._stepper.plan = None
     # Containers change in place, as wrappers such as Lightning's forward only reads.
     state, old = optimizer.state, dict(optimizer.state)
     state.clear()
     optimizer.param_groups[:] = groups
-    for keeper, keys, alike in incoming:
+    taken: dict[int, Any] = {}
+    for keeper, indices, alike in incoming:
         # Old state goes before new state comes, so the two are never both whole.
-        owned = _shared_keys(alike, [old.pop(key, {}) for key in keys])
-        state.update(zip(keys, _taken(keeper, alike, owned), strict=True))
+        owned = _shared_keys(alike, [old.pop(parameters[k], {}) for k in indices])
+        taken.update(zip(indices, _taken(keeper, alike, owned), strict=True))
+    state.update((parameters[k], taken[k]) for k in sorted(taken))
     known = {key for group in saved_groups for key in group["params"]}
     state.update({key: value for key, value in saved_state.items() if key not in known})
     optimizer.__setstate__({"state": state, "param_groups": optimizer.param_groups})

@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from adamite.core import options
-from adamite.core.groups import members
+from adamite.core import options, twins
+from adamite.core.groups import members, tags
 from adamite.core.optimizer import Shared
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint, sharded
@@ -209,9 +209,14 @@ class Optimizer(Shared, torch.optim.Optimizer):
             after(self)
 
     def _create_state(self) -> None:
-        for index, parameter, name in members(self.param_groups):
-            if parameter.is_floating_point() or parameter.is_complex():
-                self.state[parameter] = self._keeper(index, parameter, name).conform({}, {})
+        groups = self.param_groups
+        listed = [m for m in members(groups) if m[1].is_floating_point() or m[1].is_complex()]
+        settings = [options.read(self.rule, group)[0] for group in groups]
+        entries = [self.state[parameter] for _, parameter, _ in listed]
+        for indices in twins.find(HOST, listed, tags(groups, settings), entries):
+            made = twins.conformed(self._keeper(*listed[indices[0]]), [{}] * len(indices), ())
+            for index, new in zip(indices, made, strict=True):
+                entries[index].update(new)
 
 
 _observed_step = torch.optim.Optimizer.profile_hook_step(Optimizer._step)

@@ -4,13 +4,18 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from adamite.engines.cpu import access
+from adamite.engines.cpu.access import word_at
 from adamite.engines.cpu.instructions import TYPES, emit
-from adamite.engines.cpu.loops import LANES, emit_span, word_at
-from adamite.engines.cpu.native import WORD, Native, target_features
+from adamite.engines.cpu.loops import LANES, Loop
+from adamite.engines.cpu.native import BYTES, WORD, Native, target_features
 from adamite.engines.trace import Graph, trace_advance, trace_squares, trace_step
+from adamite.ops import ITEMSIZE
 from adamite.program import Program
 
 # Numba caches a closure only if it can pickle it, so kernels name their graph by digest.
@@ -62,12 +67,49 @@ def _body(_: Any, digest: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if graph.operands:
-            emit_span(builder, graph, lanes, *args[1:])
+            _emit_span(builder, graph, lanes, *args[1:])
         else:
             _emit_advance(builder, graph, *args[1:])
         return WORD(0)
 
     return types.int64(digest, a, b, c, d), build
+
+
+def _emit_span(
+    builder: Any, graph: Graph, lanes: int, table: Any, first: Any, count: Any, uniforms: Any
+) -> None:
+    """Run `count` elements from element `first` of the operands whose addresses are in `table`.
+
+    A last, partial unit is copied to the stack and back. So no access passes the end of an
+    array, and every element goes through the same instructions.
+    """
+    loop = Loop(builder.module, graph, lanes)
+    whole = builder.and_(count, WORD(-loop.unit))
+    bases = [builder.load(word_at(builder, table, k)) for k in range(len(graph.operands))]
+
+    def addresses(position: Any) -> list[Any]:
+        pairs = zip(bases, graph.operands, strict=True)
+        return [access.element(builder, base, operand, position) for base, operand in pairs]
+
+    with builder.if_then(builder.icmp_signed(">", whole, WORD(0))):
+        builder.call(loop.function, [first, whole, uniforms, *addresses(first)])
+    with builder.if_then(builder.icmp_signed(">", count, whole)):
+        start, rest = builder.add(first, whole), builder.sub(count, whole)
+        places, copies = addresses(start), []
+        for k, operand in enumerate(graph.operands):
+            if operand.per_block:
+                continue
+            itemsize = ITEMSIZE[operand.dtype]
+            padded = access.scratch(builder, ir.IntType(8), loop.unit * itemsize)
+            real = builder.inttoptr(places[k], BYTES)
+            cgutils.memset(builder, padded, WORD(loop.unit * itemsize), 0)
+            cgutils.raw_memcpy(builder, padded, real, rest, itemsize)
+            places[k] = builder.ptrtoint(padded, WORD)
+            if operand.name in graph.outputs:
+                copies.append((real, padded, rest, itemsize))
+        builder.call(loop.function, [start, WORD(loop.unit), uniforms, *places])
+        for copy in copies:
+            cgutils.raw_memcpy(builder, *copy)
 
 
 def _emit_advance(b: Any, graph: Graph, table: Any, scale: Any, numbers: Any, out: Any) -> None:

@@ -1,7 +1,7 @@
 """Builds the vector loop that runs a traced graph over contiguous memory.
 
-The loop takes one *unit* at a time: a vector, or a block if the graph has blocks. Within a
-block it runs in stages, as a value that needs a block's maximum waits for a pass over it.
+The loop takes one *unit* at a time: a vector, or a block if the graph has blocks. Blocks go
+through each pass several at a time.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,9 @@ from adamite.engines.cpu.instructions import (
     splat,
     vector_of,
 )
-from adamite.engines.cpu.native import BYTES, WORD, emit_prefetch, target_features
-from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies, ancestors
+from adamite.engines.cpu.native import WORD, emit_prefetch, target_features
+from adamite.engines.cpu.passes import Passes
+from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies
 from adamite.ops import BLOCK, ITEMSIZE, Operand
 
 # Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
@@ -33,55 +34,7 @@ _REDUCERS = {"block_max": ("smax", -(2**31)), "block_min": ("smin", 2**31 - 1)}
 _FLOAT64 = TYPES["float64"]
 
 
-def word_at(builder: Any, address: Any, index: int, kind: Any = WORD) -> Any:
-    """A pointer to the 8-byte value at `index`."""
-    return builder.inttoptr(builder.add(address, WORD(8 * index)), kind.as_pointer())
-
-
-def emit_span(
-    builder: Any, graph: Graph, lanes: int, table: Any, first: Any, count: Any, uniforms: Any
-) -> None:
-    """Run `count` elements from element `first` of the operands whose addresses are in `table`.
-
-    A last, partial unit is copied to the stack and back. So no access passes the end of an
-    array, and every element goes through the same instructions.
-    """
-    loop = _Loop(builder.module, graph, lanes)
-    whole = builder.and_(count, WORD(-loop.unit))
-    bases = [builder.load(word_at(builder, table, k)) for k in range(len(graph.operands))]
-
-    def addresses(position: Any) -> list[Any]:
-        pairs = zip(bases, graph.operands, strict=True)
-        return [access.element(builder, base, operand, position) for base, operand in pairs]
-
-    with builder.if_then(builder.icmp_signed(">", whole, WORD(0))):
-        builder.call(loop.function, [first, whole, uniforms, *addresses(first)])
-    with builder.if_then(builder.icmp_signed(">", count, whole)):
-        start, rest = builder.add(first, whole), builder.sub(count, whole)
-        places, copies = addresses(start), []
-        for k, operand in enumerate(graph.operands):
-            if operand.per_block:
-                continue
-            itemsize = ITEMSIZE[operand.dtype]
-            padded = _scratch(builder, ir.IntType(8), loop.unit * itemsize)
-            real = builder.inttoptr(places[k], BYTES)
-            cgutils.memset(builder, padded, WORD(loop.unit * itemsize), 0)
-            cgutils.raw_memcpy(builder, padded, real, rest, itemsize)
-            places[k] = builder.ptrtoint(padded, WORD)
-            if operand.name in graph.outputs:
-                copies.append((real, padded, rest, itemsize))
-        builder.call(loop.function, [start, WORD(loop.unit), uniforms, *places])
-        for copy in copies:
-            cgutils.raw_memcpy(builder, *copy)
-
-
-def _scratch(builder: Any, kind: Any, count: int) -> Any:
-    space = cgutils.alloca_once(builder, kind, size=count)
-    space.align = 64
-    return space
-
-
-class _Loop:
+class Loop:
     """The function `(first, count, uniforms, *addresses)`, for a whole number of units."""
 
     def __init__(self, module: Any, graph: Graph, lanes: int) -> None:
@@ -96,46 +49,31 @@ class _Loop:
         self._builder = ir.IRBuilder(self.function.append_basic_block())
         self._first, count, self._uniforms, *addresses = self.function.args
         self._operands = {o.name: (o, a) for o, a in zip(graph.operands, addresses, strict=True)}
-        self._stage: dict[int, int] = {}
-        for node in self._nodes:
-            latest = max((self._stage[arg.index] for arg in node.args), default=0)
-            self._stage[node.index] = latest + (node.op in REDUCTIONS)
-        self._plan_passes()
+        self._passes = Passes(graph)
+        self._reserve()
         self._emit(count)
 
-    def _plan_passes(self) -> None:
-        """Give each elementwise node to the first pass that needs it, and plan what passes keep."""
-        last = max(self._stage.values())
-        # The first pass has the most to do, so what feeds no reduction waits for the last.
-        roots = [(last, node) for node in self._graph.outputs.values()]
-        roots += [(self._stage[n.index] - 1, n.args[0]) for n in self._nodes if n.op in REDUCTIONS]
-        home: dict[int, int] = {}
-        self._passes: list[list[Node]] = []
-        for stage in range(last + 1):
-            due = [root for when, root in roots if when == stage]
-            nodes = ancestors(due, lambda n: n.varies != Varies.BY_ELEMENT or n.index in home)
-            home.update((node.index, stage) for node in nodes)
-            self._passes.append(nodes)
-
+    def _reserve(self) -> None:
+        """Room for what one pass leaves to another."""
+        b, blocks = self._builder, self._together
         self._kept: dict[int, Any] = {}
         self._partial: dict[int, Any] = {}
-        for node in self._nodes:
+        for node in self._passes.carried.values():
+            kind = vector_of(TYPES[node.dtype], self._lanes)
+            self._kept[node.index] = access.scratch(b, kind, blocks * self.unit // self._lanes)
+        for node in (node for node in self._nodes if node.varies == Varies.BY_BLOCK):
+            self._kept[node.index] = access.scratch(b, TYPES[node.dtype], blocks)
             if node.op in REDUCTIONS:
                 kind = vector_of(TYPES[node.dtype], _PARTIAL_LANES)
-                self._partial[node.index] = _scratch(self._builder, kind, self._together)
-            if node.varies == Varies.BY_BLOCK:
-                self._kept[node.index] = _scratch(self._builder, TYPES[node.dtype], self._together)
-            for arg in node.args:
-                if home.get(arg.index, len(self._passes)) < home.get(node.index, 0):
-                    kind, count = vector_of(TYPES[arg.dtype], self._lanes), self.unit // self._lanes
-                    self._kept[arg.index] = _scratch(self._builder, kind, count * self._together)
+                self._partial[node.index] = access.scratch(b, kind, blocks)
 
     def _emit(self, count: Any) -> None:
         b = self._builder
         self._constants: dict[int, Any] = {}
         for node in self._nodes:
             if node.op == "uniform":
-                cell = word_at(b, self._uniforms, self._graph.uniforms.index(node.detail), _FLOAT64)
+                place = self._graph.uniforms.index(node.detail)
+                cell = access.word_at(b, self._uniforms, place, _FLOAT64)
                 self._constants[node.index] = b.load(cell)
             elif node.varies == Varies.BY_CALL:
                 args = [self._constants[arg.index] for arg in node.args]
@@ -151,7 +89,7 @@ class _Loop:
             units = (
                 b.select(b.icmp_signed("<", left, most), left, most) if self._together > 1 else most
             )
-            for stage in range(len(self._passes)):
+            for stage in range(self._passes.last + 1):
                 self._emit_block_values(stage, first, units)
                 with cgutils.for_range(b, units) as unit:
                     self._emit_pass(
@@ -159,7 +97,7 @@ class _Loop:
                     )
 
         if "total" in self._graph.outputs:
-            cell = word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
+            cell = access.word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
             total, sums = b.load(cell), b.load(self._total)
             for lane in range(self._lanes):
                 total = b.fadd(total, b.extract_element(sums, WORD(lane)))
@@ -199,7 +137,7 @@ class _Loop:
             cell = b.bitcast(
                 self._kept[node.index], vector_of(TYPES[node.dtype], lanes).as_pointer()
             )
-            if self._stage[node.index] != stage:
+            if self._passes.stage[node.index] != stage:
                 values[node.index] = b.load(cell)
                 continue
             if node.op == "load":
@@ -212,7 +150,7 @@ class _Loop:
             values[node.index] = value
             b.store(value, cell)
         for name, node in self._graph.outputs.items():
-            if node.varies == Varies.BY_BLOCK and self._stage[node.index] == stage:
+            if node.varies == Varies.BY_BLOCK and self._passes.stage[node.index] == stage:
                 access.store_first(b, self._place(name, start)[1], values[node.index], units)
 
     def _emit_pass(self, stage: int, start: Any, unit: Any) -> None:
@@ -220,24 +158,24 @@ class _Loop:
         b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         reductions = []
         for node in self._nodes:
-            if node.op in REDUCTIONS and self._stage[node.index] == stage + 1:
+            if node.op in REDUCTIONS and self._passes.stage[node.index] == stage + 1:
                 name, identity = _REDUCERS[node.op]
                 best = cgutils.alloca_once_value(b, splat(b, integer(identity), lanes))
                 reductions.append((node, name, best))
 
-        scalars, turns = self._recall(self._passes[stage], unit), WORD(self.unit // lanes)
+        scalars, turns = self._recall(self._passes.nodes[stage], unit), WORD(self.unit // lanes)
         with cgutils.for_range(b, turns) as turn:
             offset = b.add(start, b.mul(turn.index, WORD(lanes)))
             self._prefetch(stage, offset)
             place = b.add(b.mul(unit, turns), turn.index)
-            values = self._emit_vectors(self._passes[stage], dict(scalars), offset, place)
+            values = self._emit_vectors(self._passes.nodes[stage], dict(scalars), offset, place)
             for node, name, best in reductions:
                 b.store(builtin(b, name, "int32", [b.load(best), values[node.args[0].index]]), best)
             for name, node in self._graph.outputs.items():
                 if name == "total":
                     total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
                     b.store(total, self._total)
-                elif node.varies == Varies.BY_ELEMENT and stage == len(self._passes) - 1:
+                elif node.varies == Varies.BY_ELEMENT and stage == self._passes.last:
                     self._store(name, values, offset)
         for node, name, best in reductions:
             partial = narrowed(b, name, b.load(best), _PARTIAL_LANES)
@@ -267,7 +205,7 @@ class _Loop:
     def _prefetch(self, stage: int, offset: Any) -> None:
         """Ask for what this pass will load from the next units."""
         b = self._builder
-        for node in (node for node in self._passes[stage] if node.op == "load"):
+        for node in (node for node in self._passes.nodes[stage] if node.op == "load"):
             operand, address = self._place(node.detail, offset)
             size = ITEMSIZE[operand.dtype]
             ahead = max(_PREFETCH_BYTES, size * self.unit * self._together)

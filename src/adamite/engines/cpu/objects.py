@@ -164,7 +164,7 @@ def describe(api: Any, item: int, address: int) -> int:
 def fingerprint(api: Any, item: int, address: int) -> int:
     """Write words that stay the same for as long as `describe`'s would, and return how many.
 
-    For most tensors they come straight from torch's structs, as DLPack takes ten times as long.
+    For most tensors they come straight from torch's structs, as a DLPack call is slow.
     """
     array = _array_in(api, item)
     if array == 0:
