@@ -13,7 +13,7 @@ import torch
 from table import TorchRun, assert_same, noise, python, snapshot
 
 import adamite
-from adamite.engines.cpu import threads
+from adamite.engines.cpu import batch, threads
 
 
 def _three_steps(make, **options):
@@ -47,6 +47,18 @@ def test_several_python_threads(fused):
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(_three_steps, [fused] * 4):
             assert_same(result, expected)
+
+
+@pytest.mark.parametrize("helpers", [1, 3])
+def test_the_pool_finishes_each_step_before_the_next(helpers):
+    """Steps this short often end before a helper wakes, or just as it does."""
+    torch.set_num_threads(1 + helpers)
+    weights, ones = np.zeros(70_000, np.float32), np.ones(70_000, np.float32)
+    opt = adamite.SGD(weights, lr=1.0)
+    with mock.patch.object(batch, "WORTH_A_SLEEPING_THREAD", 1):
+        for step in range(1, 5001):
+            opt.step(ones)
+            assert weights[0] == weights[35_000] == weights[-1] == -step
 
 
 def test_one_optimizer_from_several_threads():

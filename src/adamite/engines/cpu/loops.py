@@ -27,7 +27,7 @@ from adamite.ops import BLOCK, ITEMSIZE, Operand
 
 # Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
 LANES = 32 if "+avx512f" in target_features() else 16
-_PREFETCH_BYTES = 3072
+_PREFETCH_BYTES = 2048
 _BLOCKS_TOGETHER = 8
 _PARTIAL_LANES = LANES // 2
 _REDUCERS = {"block_max": ("smax", -(2**31)), "block_min": ("smin", 2**31 - 1)}

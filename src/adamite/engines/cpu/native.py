@@ -179,15 +179,20 @@ def symbol(_: Any, name: Any) -> Any:
     return types.int64(name), build
 
 
-@intrinsic
-def fetch_add(_: Any, address: Any, amount: Any) -> Any:
-    """Add to a word atomically, and return its old value."""
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def atomic(_: Any, address: Any, value: Any) -> Any:
+        def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            place = builder.inttoptr(args[0], WORD.as_pointer())
+            return builder.atomic_rmw(operation, place, args[1], "seq_cst")
 
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        place = builder.inttoptr(args[0], WORD.as_pointer())
-        return builder.atomic_rmw("add", place, args[1], "seq_cst")
+        return types.int64(types.int64, types.int64), build
 
-    return types.int64(types.int64, types.int64), build
+    return atomic
+
+
+fetch_add, exchange = _atomic("add"), _atomic("xchg")
+"""These change the word at an address atomically, and return its old value."""
 
 
 @intrinsic

@@ -166,11 +166,11 @@ def fingerprint(api: Any, item: int, address: int) -> int:
 
     For most tensors they come straight from torch's structs, as a DLPack call is slow.
     """
+    if api.dlpack == 0:
+        return describe(api, item, address)
     array = _array_in(api, item)
     if array == 0:
         return 0
-    if api.dlpack == 0:
-        return describe(api, array, address)
     out, impl = pointer(address, np.int64), word(array + api.to_impl)
     storage, rank = word(impl + api.to_storage), word(impl + api.to_rank)
     if storage == 0 or rank > INLINE_RANK:

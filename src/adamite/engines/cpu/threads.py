@@ -3,12 +3,11 @@
 import ctypes
 import os
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from adamite.engines.cpu.native import Native
+from adamite.engines.cpu.pool import Pool
 
 _forked = False
 
@@ -26,25 +25,7 @@ def run_on_threads(function: Native, argument: int, threads: int, beside_torch: 
     if beside_torch and not _forked and (parallel := torch_openmp()):
         parallel(function.address, argument, threads, 0)
         return
-    helpers: list[Future[int]] = []
-    try:
-        with suppress(RuntimeError):  # no thread starts while the interpreter shuts down
-            for _ in range(threads - 1):
-                helpers.append(_pool().submit(function.call, argument))
-    finally:
-        try:
-            function.call(argument)
-        finally:
-            _join(helpers)
-
-
-def _join(helpers: list[Future[int]]) -> None:
-    """Wait even through an interrupt: helpers write to memory that the caller may then free."""
-    try:
-        wait([helper for helper in helpers if not helper.cancel()])
-    except BaseException:
-        _join(helpers)
-        raise
+    _pool().run(function.address, argument, threads - 1)
 
 
 @cache
@@ -59,9 +40,7 @@ def torch_openmp() -> Any:
     return parallel
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "adamite")
+_pool = cache(Pool)
 
 
 def _after_fork() -> None:

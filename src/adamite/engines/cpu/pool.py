@@ -1,0 +1,100 @@
+"""Threads that sleep in compiled code, so that waking and joining them never takes the GIL.
+
+A whole run is one native call. So an interrupt cannot leave a thread writing to freed memory.
+"""
+
+import ctypes
+import os
+from threading import Lock
+
+import numpy as np
+
+from adamite.engines.cpu.native import (
+    address_of,
+    c_address,
+    call,
+    compiled,
+    exchange,
+    offset_of,
+    record,
+    struct,
+)
+
+_SEAT = struct("busy offered called function argument wake done acquire release")
+"""One thread. Whoever swaps `offered` back to zero decides whether it works or stays out."""
+
+_OFFERED, _CALLED = offset_of(_SEAT, "offered"), offset_of(_SEAT, "called")
+_SEAT_BYTES = _SEAT.itemsize
+_TRIES_BEFORE_SLEEP = 20_000
+
+
+def _api(name: str, *arguments: int) -> int:
+    """Call Python's C API, whose threads and locks are portable."""
+    kind = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(arguments))
+    return int(kind((name, ctypes.pythonapi))(*arguments))
+
+
+def _held_lock() -> int:
+    if not (lock := _api("PyThread_allocate_lock")):
+        raise MemoryError
+    _api("PyThread_acquire_lock", lock, 1)
+    return lock
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._seats, self._count = np.zeros(os.cpu_count() or 1, _SEAT), 0
+        self._seats["acquire"] = c_address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._seats["release"] = c_address(ctypes.pythonapi.PyThread_release_lock)
+        _api("Py_IncRef", id(self._seats))  # the threads outlive the interpreter
+        self._address, self._growing, self._run = (
+            address_of(self._seats),
+            Lock(),
+            compiled(_run).call,
+        )
+
+    def run(self, function: int, argument: int, helpers: int) -> None:
+        """Call `function` here, and on as many of `helpers` other threads as wake in time."""
+        if self._count < (helpers := min(helpers, len(self._seats))):
+            self._grow(helpers)
+        self._run(self._address, helpers, function, argument)
+
+    def _grow(self, count: int) -> None:
+        serve = compiled(_serve).address
+        with self._growing:
+            for index in range(self._count, count):
+                self._seats["wake"][index], self._seats["done"][index] = _held_lock(), _held_lock()
+                self._count += 1
+                # If it does not start, it never takes up an offer.
+                _api("PyThread_start_new_thread", serve, self._address + index * _SEAT_BYTES)
+
+
+def _serve(address: int) -> int:
+    seat = record(address, _SEAT, 0)
+    while seat.wake != 0:
+        call(seat.acquire, (seat.wake, 1))
+        exchange(address + _CALLED, 0)
+        if exchange(address + _OFFERED, 0) != 0:
+            call(seat.function, (seat.argument,))
+            call(seat.release, (seat.done,))
+    return 0
+
+
+def _run(seats: int, count: int, function: int, argument: int) -> int:
+    if exchange(seats, 1) != 0:  # another caller has the pool
+        return call(function, (argument,))
+    for address in range(seats, seats + count * _SEAT_BYTES, _SEAT_BYTES):
+        seat = record(address, _SEAT, 0)
+        seat.function, seat.argument = function, argument
+        exchange(address + _OFFERED, 1)
+        if exchange(address + _CALLED, 1) == 0:
+            call(seat.release, (seat.wake,))
+    call(function, (argument,))
+    for address in range(seats, seats + count * _SEAT_BYTES, _SEAT_BYTES):
+        seat, tries = record(address, _SEAT, 0), 0
+        if exchange(address + _OFFERED, 0) == 0:
+            # It is on its last share, which mostly ends sooner than this thread could wake.
+            while not np.int32(call(seat.acquire, (seat.done, tries // _TRIES_BEFORE_SLEEP))):
+                tries += 1
+    exchange(seats, 0)
+    return 0
