@@ -158,3 +158,14 @@ def test_state_is_in_the_order_of_the_parameters(name):
     assert list(run.opt.state_dict()["state"]) == list(range(6))
     run.opt.load_state_dict(run.save())
     assert list(run.opt.state_dict()["state"]) == list(range(6))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 3, 1), (2,) * 6, (2,) * 7])
+def test_twins_of_odd_shapes_in_torchs_modes(shape, mode):
+    run, ones = TorchRun("Adam", [torch.zeros(shape) for _ in range(3)]), torch.ones(shape)
+    with mode():
+        run.step(ones, ones, ones)
+        run.opt.load_state_dict(run.save())
+    run.step(ones, ones, ones)
+    assert all(torch.allclose(p, -2e-3 * ones) for p in run.params)

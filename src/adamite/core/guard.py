@@ -126,10 +126,10 @@ class Guard:
 
 @helper
 def _differ(a: int, b: int, length: int) -> bool:
-    difference = 0
-    for i in range(length):
-        difference |= pointer(a, np.int64)[i] ^ pointer(b, np.int64)[i]
-    return difference != 0
+    offset = 0
+    while offset < 8 * length and word(a + offset) == word(b + offset):
+        offset += 8
+    return offset < 8 * length
 
 
 @helper

@@ -29,8 +29,10 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 def helper(function: Callable[..., Any]) -> Any:
     """Marks a function that native code may call. Unlike `njit`, it ignores NUMBA_DISABLE_JIT."""
-    bare = {"nopython": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-    return CPUDispatcher(function, targetoptions=_OPTIONS | bare)
+    bare = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+    return CPUDispatcher(
+        function, targetoptions=_OPTIONS | bare | {"nopython": True, "forceinline": True}
+    )
 
 
 @contextmanager

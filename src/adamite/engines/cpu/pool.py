@@ -47,11 +47,8 @@ class Pool:
         self._seats["acquire"] = c_address(ctypes.pythonapi.PyThread_acquire_lock)
         self._seats["release"] = c_address(ctypes.pythonapi.PyThread_release_lock)
         _api("Py_IncRef", id(self._seats))  # the threads outlive the interpreter
-        self._address, self._growing, self._run = (
-            address_of(self._seats),
-            Lock(),
-            compiled(_run).call,
-        )
+        self._address, self._growing = address_of(self._seats), Lock()
+        self._run = compiled(_run).call
 
     def run(self, function: int, argument: int, helpers: int) -> None:
         """Call `function` here, and on as many of `helpers` other threads as wake in time."""
