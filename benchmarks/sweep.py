@@ -172,6 +172,14 @@ def chores():
         )
         for chore in ours:
             _row(f"{chore}, {title}", ours[chore], {"torch fused": theirs[chore]})
+    # We plan once for each distinct shape, so this is our worst case.
+    shapes = [(100 + k,) for k in range(500)]
+    ours, theirs = (
+        _chores(adamite.torch.AdamW, shapes),
+        _chores(torch.optim.AdamW, shapes, fused=True),
+    )
+    for chore in ("construction and first step", "load_state_dict"):
+        _row(f"{chore}, 500 different shapes", ours[chore], {"torch fused": theirs[chore]})
     peers = {"torch fused": _waking(torch.optim.AdamW, fused=True)}
     _row("a first gradient at each of 20 steps, 500 small", _waking(adamite.torch.AdamW), peers)
 
