@@ -30,15 +30,6 @@ def members(groups: Sequence[Group]) -> Iterator[Member]:
                     yield index, parameter, f"parameter {position} of group {index}"
 
 
-def tags(groups: Sequence[Group], settings: Sequence[options.Settings]) -> list[int]:
-    """A number for each group. It is equal for groups whose parameters get the same state."""
-    seen: dict[Any, int] = {}
-    return [
-        seen.setdefault((each, *options.initial_values(each.rule, group).values()), len(seen))
-        for group, each in zip(groups, settings, strict=True)
-    ]
-
-
 class GroupWatch:
     """Keeps a group's row of hyperparameters current, at little cost when only lr changes."""
 

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from adamite.core import twins
-from adamite.core.groups import Group, Member, tags
+from adamite.core.groups import Group, Member
 from adamite.core.host import Host
 from adamite.core.options import Settings
 from adamite.core.overlap import check_disjoint, check_distinct, extents, lie_apart
@@ -73,7 +73,7 @@ def _check(
     gradients: Sequence[Array],
 ) -> list[_Checked]:
     checked = []
-    for indices in twins.find(host, members, tags(groups, settings), entries, gradients):
+    for indices in twins.find(host, groups, settings, members, entries, gradients):
         first = indices[0]
         (group, parameter, name), entry, gradient = members[first], entries[first], gradients[first]
         if gradient is None and not entry:

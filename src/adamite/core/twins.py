@@ -5,15 +5,16 @@ a set of twins, and the rest follow it in bulk.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adamite.core.groups import Member
+from adamite.core.groups import Group, Member
 from adamite.core.guard import describe
 from adamite.core.host import Host
+from adamite.core.options import Settings, initial_values
 from adamite.core.state import Keeper
 from adamite.engines.memory import View
 from adamite.ops import Array
@@ -26,15 +27,17 @@ _LABELS = ("dim_order", "format_version")  # their values matter, even if they c
 
 def find(
     host: Host,
+    groups: Sequence[Group],
+    settings: Sequence[Settings],
     members: Sequence[Member],
-    group_tags: Sequence[Hashable],
     entries: Sequence[Entry],
     *more: Sequence[Any],
 ) -> list[list[int]]:
-    """Sets of members whose groups have equal tags, and whose entries and `more` are alike.
+    """Sets of members whose groups ask for the same state, and whose entries and `more` are alike.
 
     Plain arrays are alike if they differ only in address. All else must be the same object.
     """
+    group_tags = _tags(groups, settings)
     tags = [group_tags[group] for group, _, _ in members]
     columns = [parameter for _, parameter, _ in members], *more
     objects = [x for column in columns for x in column]
@@ -65,6 +68,15 @@ def find(
         some
         for indices in sets.values()
         for some in ([[k] for k in indices] if reads_an_array(entries[indices[0]]) else [indices])
+    ]
+
+
+def _tags(groups: Sequence[Group], settings: Sequence[Settings]) -> list[int]:
+    """A number for each group, which is quicker to hash than what it stands for."""
+    seen: dict[Any, int] = {}
+    return [
+        seen.setdefault((each, *initial_values(each.rule, group).values()), len(seen))
+        for group, each in zip(groups, settings, strict=True)
     ]
 
 

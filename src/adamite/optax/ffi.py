@@ -65,11 +65,8 @@ def step(
     whole = [index for index, leaf in enumerate(leaves) if not isinstance(leaf[0], Pieces)]
     for start in range(0, len(whole), _MOST_LEAVES):
         some = whole[start : start + _MOST_LEAVES]
-        gradients, weights, states = zip(*(leaves[index] for index in some), strict=True)
-        parts = [_Part(programs[index], weights[k].size, k) for k, index in enumerate(some)]
-        results.update(
-            zip(some, zip(*call(parts, gradients, weights, states), strict=True), strict=True)
-        )
+        stepped = _step_whole(call, [programs[k] for k in some], [leaves[k] for k in some])
+        results.update(zip(some, stepped, strict=True))
     for index, leaf in enumerate(leaves):
         if index not in results:
             results[index] = _step_pieces(call, programs[index], *leaf)
@@ -85,14 +82,17 @@ class _Part(NamedTuple):
     offset: int = 0
 
 
+def _step_whole(call: Any, programs: Sequence[Program], leaves: Sequence[Any]) -> list[Any]:
+    gradients, weights, states = zip(*leaves, strict=True)
+    parts = [_Part(program, weights[k].size, k) for k, program in enumerate(programs)]
+    return list(zip(*call(parts, gradients, weights, states), strict=True))
+
+
 def _step_pieces(call: Any, program: Program, gradient: Pieces, weight: Pieces, state: Any) -> Any:
     if program.blocked:  # its blocks straddle the pieces
-
-        def step_flat(gradient: Array, weight: Array, state: Any) -> Any:
-            weights, states = call([_Part(program, weight.size, 0)], [gradient], [weight], [state])
-            return weights[0], states[0]
-
-        return on_joined(step_flat, gradient, weight, state)
+        return on_joined(
+            lambda *leaf: _step_whole(call, [program], [leaf])[0], gradient, weight, state
+        )
     places = zip(weight.arrays, weight.offsets, strict=False)
     parts, stepped = [_Part(program, x.size, 0, offset) for x, offset in places], []
     for start in range(0, len(parts), _MOST_LEAVES):

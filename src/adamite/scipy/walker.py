@@ -21,7 +21,6 @@ from adamite.engines.cpu.native import (
     record,
     struct,
 )
-from adamite.engines.trace import trace_step
 from adamite.numpy.host import HOST
 from adamite.numpy.optimizer import Optimizer
 from adamite.scipy.objective import Point
@@ -66,7 +65,7 @@ class Walker:
             "weight": weight,
             "scalars": np.array([address_of(state[name]) for name in program.scalars], np.int64),
             "numbers": np.array(list(numbers.values())),
-            "coefficients": np.zeros(len(trace_step(program).uniforms)),
+            "coefficients": np.zeros(kernels.coefficient_count(program)),
             "operands": np.array([address_of(arrays[o.name]) for o in program.operands], np.int64),
         }
         self._state, self._record = state, np.zeros(1, _WALK)

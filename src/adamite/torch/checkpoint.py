@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from adamite.core import options, twins
-from adamite.core.groups import Group, members, tags
+from adamite.core.groups import Group, members
 from adamite.core.state import Keeper
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     ids, parameters = _saved_ids(groups, saved_groups), [parameter for _, parameter, _ in listed]
     entries = [saved_state.get(ids[id(parameter)], {}) for parameter in parameters]
     incoming = []
-    for indices in twins.find(host, listed, tags(groups, settings), entries):
+    for indices in twins.find(host, groups, settings, listed, entries):
         alike = [entries[k] for k in indices]
         if any(value is None or _is_sparse(value) for value in alike[0].values()):
             alike = [_cleaned(entry) for entry in alike]

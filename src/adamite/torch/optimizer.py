@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from adamite.core import options, twins
-from adamite.core.groups import members, tags
+from adamite.core.groups import members
 from adamite.core.optimizer import Shared
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint, sharded
@@ -213,7 +213,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
         listed = [m for m in members(groups) if m[1].is_floating_point() or m[1].is_complex()]
         settings = [options.read(self.rule, group)[0] for group in groups]
         entries = [self.state[parameter] for _, parameter, _ in listed]
-        for indices in twins.find(HOST, listed, tags(groups, settings), entries):
+        for indices in twins.find(HOST, groups, settings, listed, entries):
             made = twins.conformed(self._keeper(*listed[indices[0]]), [{}] * len(indices), ())
             for index, new in zip(indices, made, strict=True):
                 entries[index].update(new)

@@ -7,7 +7,6 @@ LLVM does not find that by itself.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from adamite.engines.cpu.instructions import TYPES, call_llvm, shuffle, splat, vector_of
 from adamite.engines.cpu.native import WORD
@@ -20,13 +19,6 @@ _LANE_BITS = 32
 def word_at(builder: Any, address: Any, index: int, kind: Any = WORD) -> Any:
     """A pointer to the 8-byte value at `index`."""
     return builder.inttoptr(builder.add(address, WORD(8 * index)), kind.as_pointer())
-
-
-def scratch(builder: Any, kind: Any, count: int) -> Any:
-    """Room on the stack, for as long as the function runs."""
-    space = cgutils.alloca_once(builder, kind, size=count)
-    space.align = 64
-    return space
 
 
 def element(builder: Any, base: Any, operand: Operand, position: Any) -> Any:

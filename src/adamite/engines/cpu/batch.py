@@ -14,7 +14,7 @@ from adamite.engines.cpu import kernels, tiles, worker
 from adamite.engines.cpu.native import address_of, compiled, row_addresses
 from adamite.engines.cpu.threads import run_on_threads, thread_count
 from adamite.engines.memory import Sparse, Tables, Task, View
-from adamite.engines.trace import SHRINK, trace_step
+from adamite.engines.trace import SHRINK
 from adamite.ops import BLOCK, Array
 from adamite.program import Program
 
@@ -61,7 +61,7 @@ class CpuBatch:
         self._addresses = np.zeros((len(order), max(len(t.views) for t in tasks) + 2), np.int64)
         for task, places in self._rows_of.items():
             self._addresses[places, 1 : 1 + len(task.views)] = task.addresses
-        width = max(len(trace_step(program).uniforms) for program in programs)
+        width = max(map(kernels.coefficient_count, programs))
         self._coefficients = np.zeros((len(order), width))
         self._dtypes = each_row([program.gradient for program in programs], object)
 

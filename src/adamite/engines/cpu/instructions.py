@@ -36,6 +36,13 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, empty, ir.Constant(vector_of(TYPES["int32"], lanes), None))
 
 
+def scratch(builder: Any, kind: Any, count: int) -> Any:
+    """Room on the stack, for as long as the function runs."""
+    space = cgutils.alloca_once(builder, kind, size=count)
+    space.align = 64
+    return space
+
+
 def builtin(builder: Any, name: str, dtype: str, args: Sequence[Any]) -> Any:
     """Call the LLVM intrinsic `name`, which is overloaded on its first argument."""
     kind = args[0].type
@@ -79,7 +86,7 @@ def emit(builder: Any, node: Node, args: Sequence[Any], lanes: int) -> Any:
 
 
 def _conversion(source: str, target: str) -> str:
-    wider = target[-2:] > source[-2:]
+    wider = int(target[-2:]) > int(source[-2:])
     if "float" in source:
         return ("fpext" if wider else "fptrunc") if "float" in target else "fptosi"
     return "sitofp" if "float" in target else "sext" if wider else "trunc"

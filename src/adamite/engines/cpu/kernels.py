@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from adamite.engines.cpu import access
 from adamite.engines.cpu.access import word_at
-from adamite.engines.cpu.instructions import TYPES, emit
+from adamite.engines.cpu.instructions import TYPES, emit, scratch
 from adamite.engines.cpu.loops import LANES, Loop
 from adamite.engines.cpu.native import BYTES, WORD, Native, target_features
 from adamite.engines.trace import Graph, trace_advance, trace_squares, trace_step
@@ -39,6 +39,11 @@ def advance(program: Program) -> int:
 def step(program: Program, lanes: int = LANES) -> int:
     """The address of `(addresses of operands, first, count, coefficients)`."""
     return _kernel(trace_step(program, _HAS_FLOAT16), lanes).address
+
+
+def coefficient_count(program: Program) -> int:
+    """How many float64 values `advance` writes for `step`."""
+    return len(trace_step(program, _HAS_FLOAT16).uniforms)
 
 
 @cache
@@ -100,7 +105,7 @@ def _emit_span(
             if operand.per_block:
                 continue
             itemsize = ITEMSIZE[operand.dtype]
-            padded = access.scratch(builder, ir.IntType(8), loop.unit * itemsize)
+            padded = scratch(builder, ir.IntType(8), loop.unit * itemsize)
             real = builder.inttoptr(places[k], BYTES)
             cgutils.memset(builder, padded, WORD(loop.unit * itemsize), 0)
             cgutils.raw_memcpy(builder, padded, real, rest, itemsize)

@@ -17,6 +17,7 @@ from adamite.engines.cpu.instructions import (
     emit,
     narrowed,
     reduce_each,
+    scratch,
     splat,
     vector_of,
 )
@@ -60,12 +61,12 @@ class Loop:
         self._partial: dict[int, Any] = {}
         for node in self._passes.carried.values():
             kind = vector_of(TYPES[node.dtype], self._lanes)
-            self._kept[node.index] = access.scratch(b, kind, blocks * self.unit // self._lanes)
+            self._kept[node.index] = scratch(b, kind, blocks * self.unit // self._lanes)
         for node in (node for node in self._nodes if node.varies == Varies.BY_BLOCK):
-            self._kept[node.index] = access.scratch(b, TYPES[node.dtype], blocks)
+            self._kept[node.index] = scratch(b, TYPES[node.dtype], blocks)
             if node.op in REDUCTIONS:
                 kind = vector_of(TYPES[node.dtype], _PARTIAL_LANES)
-                self._partial[node.index] = access.scratch(b, kind, blocks)
+                self._partial[node.index] = scratch(b, kind, blocks)
 
     def _emit(self, count: Any) -> None:
         b = self._builder

@@ -21,6 +21,8 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from adamite.engines.cpu.instructions import call_llvm, scratch
+
 WORD = ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
 
@@ -162,9 +164,7 @@ def stack(_: Any, size: Any) -> Any:
     """The address of a constant number of bytes that last until the function returns."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        space = cgutils.alloca_once(builder, ir.IntType(8), size=size.literal_value)
-        space.align = 64
-        return builder.ptrtoint(space, WORD)
+        return builder.ptrtoint(scratch(builder, ir.IntType(8), size.literal_value), WORD)
 
     return types.int64(size), build
 
@@ -217,9 +217,8 @@ def fill_bytes(_: Any, target: Any, value: Any, size: Any) -> Any:
 def emit_prefetch(builder: Any, address: Any) -> None:
     """Ask for a cache line. The address is never read, so it may lie anywhere."""
     small = ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [BYTES, small, small, small])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, BYTES), small(0), small(3), small(1)])
+    args = [builder.inttoptr(address, BYTES), small(0), small(3), small(1)]
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), args)
 
 
 @intrinsic
