@@ -3,28 +3,31 @@
 from functools import cache
 
 import ml_dtypes
-import numpy as np
 import torch
+from scipy.sparse import coo_array
 
 from benchmarks.timing import Contender
 
 
 @cache
-def _gradients(shapes, dtype=torch.float32):
-    return [(1e-2 * torch.randn(shape)).to(dtype) for shape in shapes]
+def _gradients(shapes, dtype=torch.float32, sparse=False):
+    """A sparse one has about 1% of the elements."""
+    dense = [(1e-2 * torch.randn(shape)).to(dtype) for shape in shapes]
+    return [(g * (torch.rand(g.shape) < 0.01)).to_sparse() for g in dense] if sparse else dense
 
 
 def forget_gradients():
     _gradients.cache_clear()
 
 
-def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, **options):
+def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, sparse=False, **options):
     """`wrap(optimizer, parameters)` gives the function to time, if not just `step`."""
     parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
     optimizer = optimizer_type(parameters, **options)
 
     def before():
-        for parameter, gradient in zip(parameters, _gradients(tuple(shapes), dtype), strict=True):
+        gradients = _gradients(tuple(shapes), dtype, sparse)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.clone()
 
     step = wrap(optimizer, parameters) if wrap else optimizer.step
@@ -32,18 +35,21 @@ def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, **option
 
 
 def _as_numpy(tensor):
+    if tensor.is_sparse:  # SciPy has no half precision
+        values = tensor.values().to(torch.promote_types(tensor.dtype, torch.float32))
+        return coo_array((values.numpy(), tuple(tensor.indices().numpy())), tuple(tensor.shape))
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()
 
 
-def in_numpy(shapes, make_step, dtype=torch.float32):
+def in_numpy(shapes, make_step, dtype=torch.float32, sparse=False):
     """`make_step(parameters)` gives a function of the gradients."""
     step = make_step([_as_numpy(torch.randn(shape, dtype=dtype)).copy() for shape in shapes])
     gradients = []
 
     def before():
-        gradients.extend(np.array(_as_numpy(g)) for g in _gradients(tuple(shapes), dtype))
+        gradients.extend(_as_numpy(g).copy() for g in _gradients(tuple(shapes), dtype, sparse))
 
     return Contender(lambda: step(gradients), before, gradients.clear)
 
