@@ -3,7 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, contenders, fitting, grid, processes, results, steps, sweep, timing
+from benchmarks import (
+    accuracy,
+    contenders,
+    drift,
+    fitting,
+    grid,
+    processes,
+    results,
+    steps,
+    sweep,
+    timing,
+)
 
 SUITES = [
     steps.adamw,
@@ -27,6 +38,7 @@ SUITES = [
     processes.first_step,
     processes.memory,
     accuracy.step_error,
+    drift.drift,
     accuracy.final_loss,
 ]
 

@@ -18,7 +18,7 @@ with suppress(ImportError):  # the GPU tests do without it
     settings.load_profile("quick")
 
 # Programs that tests start in processes of their own.
-collect_ignore = ["ranks.py", "torch_table.py", "triton_compile.py"]
+collect_ignore = ["ranks.py", "released.py", "torch_table.py", "triton_compile.py"]
 
 
 @pytest.fixture(params=["torch", "numpy", "array", pytest.param("triton", marks=ON_DEVICE)])

@@ -55,12 +55,16 @@ def sharded(model, **options):
     return model
 
 
-def backward(model, step, split=True):
+def loss(model, step, split=True):
     generator = torch.Generator().manual_seed(step)
     x, y = torch.randn(12, 256, generator=generator), torch.randn(12, 1, generator=generator)
     if split:
         x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
-    (model(x.to(next(model.parameters()).dtype)).float() - y).square().mean().backward()
+    return (model(x.to(next(model.parameters()).dtype)).float() - y).square().mean()
+
+
+def backward(model, step, split=True):
+    loss(model, step, split).backward()
 
 
 def train(model, opt, steps=range(4), split=True):
@@ -144,6 +148,58 @@ def zero():
     assert_same(train(resumed, second, split=False), train(model, opt, split=False))
     with pytest.raises(ValueError, match="one rank's part"):
         build(max_grad_norm=1.0)
+
+
+def _deepspeed(stage, **options):
+    os.environ.update(LOCAL_RANK=str(RANK), RANK=str(RANK), WORLD_SIZE=str(WORLD))
+    import deepspeed
+
+    # Its shared-memory collectives would need a C++ compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = network()
+    first, *rest = model.parameters()
+    opt = AdamW([{"params": [first]}, {"params": rest}], **OPTIONS, **options)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": 10**5,
+            "allgather_bucket_size": 10**5,
+        },
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": 0.0,
+    }
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=opt, config=config)
+    for step in range(4):
+        engine.backward(loss(engine, step))
+        engine.step()
+    return weights(model)
+
+
+def deepspeed_clips_globally_or_refuses():
+    assert_close(_deepspeed(0, max_grad_norm=0.5), one_process(0.5)[0])
+    assert_close(_deepspeed(2), one_process()[0])
+    for stage, option in ((1, "skip_nonfinite"), (2, "max_grad_norm"), (3, "max_grad_norm")):
+        with pytest.raises(ValueError, match="under DeepSpeed's ZeRO"):
+            _deepspeed(stage, **{option: True})
+
+
+def an_unknown_partitioner_is_refused():
+    model = network()
+    opt = AdamW(model.parameters(), max_grad_norm=1.0)
+    part = nn.utils.parameters_to_vector(model.parameters()).detach().chunk(WORLD)[RANK].clone()
+    part.grad, opt.param_groups[0]["params"] = torch.ones_like(part), [part]
+    with pytest.raises(ValueError, match="flat partitions"):
+        opt.step()
+
+
+def marked_tensor_parallel_weights_are_refused():
+    model = network()
+    model[0].weight.tensor_model_parallel = True
+    backward(model, 0)
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        AdamW(model.parameters(), skip_nonfinite=True).step()
 
 
 def fsdp1_refuses_clipping():
@@ -303,6 +359,26 @@ def resume():
             assert_same(ours, expected)
         flat = [torch.cat([x.flatten() for x in side]).double() for side in (ours, expected)]
         assert relative_error(*flat) < {"32": 1e-6, "16": 1e-3, "8": 1e-2}[storage]
+
+
+def _released(folder=None):
+    """One sharded layer with every kind of state. With a folder, it saves a release's file."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 16), nn.Tanh(), nn.Linear(16, 1)).bfloat16()
+    opt = AdamW(sharded(model).parameters(), amsgrad=True, **OPTIONS, **STORAGE["8"][1])
+    if folder:
+        train(model, opt)
+        _save(model, opt, folder)
+    return model, opt
+
+
+def a_version_1_checkpoint_loads():
+    resumed, unbroken = _released(), _released()
+    start = weights(unbroken[0])[0].double()
+    _load(*resumed, Path(__file__).with_name("checkpoints") / "v1-sharded")
+    ours, expected = train(*resumed, range(4, 8)), train(*unbroken, range(8))
+    assert relative_error(ours[0] - start, expected[0] - start) < 0.03
+    assert resumed[1].state[resumed[0][0].weight]["step"] == 8
 
 
 def a_stock_checkpoint_loads():

@@ -264,3 +264,26 @@ def python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def interrupted_at(line, action):
+    """Interrupt `action` before the given line of ours. False if it has fewer."""
+    remaining = line
+
+    def trace(frame, event, _):
+        nonlocal remaining
+        if not frame.f_globals.get("__name__", "").startswith("adamite"):
+            return None
+        remaining -= event == "line"
+        if remaining < 0:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False

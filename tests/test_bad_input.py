@@ -40,7 +40,7 @@ def test_bad_options(fused, name, options, message):
 
 def test_a_bad_group_is_refused_when_added():
     opt = adamite.torch.Adam([torch.zeros(1)], max_grad_norm=1.0)
-    for options in ({"betas": (0.9, 1.5)}, {"lr": -1}, {"max_grad_norm": 2.0}):
+    for options in ({"betas": (0.9, 1.5)}, {"lr": math.inf}, {"max_grad_norm": 2.0}):
         with pytest.raises(ValueError, match=r"Invalid|all groups"):
             opt.add_param_group({"params": [torch.zeros(1)], **options})
     assert len(opt.param_groups) == 1
@@ -48,7 +48,7 @@ def test_a_bad_group_is_refused_when_added():
         adamite.Adam([adamite.Group(np.zeros(1), betas=(2, 0.9))])
 
 
-@pytest.mark.parametrize("change", [{"lr": -1.0}, {"lr": math.nan}, {"betas": (0.9, 1.0)}])
+@pytest.mark.parametrize("change", [{"eps": -1.0}, {"lr": math.nan}, {"betas": (0.9, 1.0)}])
 def test_an_option_spoiled_between_steps(fused, change):
     run = fused("Adam", [torch.zeros(3)])
     run.step(torch.ones(3))

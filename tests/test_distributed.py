@@ -15,6 +15,8 @@ SCENARIOS = [
     "ddp_refuses_stepping_in_backward",
     "zero",
     "fsdp1_refuses_clipping",
+    "an_unknown_partitioner_is_refused",
+    "marked_tensor_parallel_weights_are_refused",
     "fsdp_refuses_differentiable_steps_before_making_state",
     "fsdp",
     "fsdp_offloaded",
@@ -27,6 +29,7 @@ SCENARIOS = [
     "tensor_parallel",
     "partial_gradients_are_reduced",
     "a_stock_checkpoint_loads",
+    "a_version_1_checkpoint_loads",
 ]
 
 
@@ -65,3 +68,7 @@ def test_a_killed_run_restarts_to_the_same_weights(tmp_path):
     survivor, killed = (code for code, _ in launch(tmp_path, 2, ["die_in_mid_run"]))
     assert (survivor != 0, killed) == (True, -9)
     run(tmp_path, 2, ["resume"])
+
+
+def test_deepspeed(tmp_path):
+    run(tmp_path, 2, ["deepspeed_clips_globally_or_refuses"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from table import TorchRun, assert_same, noise, same_bits, snapshot
+from table import Oracle, TorchRun, assert_same, noise, same_bits, snapshot
 from torch.testing import assert_close
 
 import adamite
@@ -61,10 +61,17 @@ def test_interleaved_parameters_are_not_an_overlap(make):
     assert_close(whole, torch.tensor([[-0.1, -0.1, 0.1, 0.1]] * 3))
 
 
-def test_overlapping_parameters_are_refused(make):
+def test_overlapping_parameters_step_in_turn_as_in_torch(make):
+    wholes = [torch.ones(6, 6).double() for _ in "ab"]
+    for whole, kind in zip(wholes, (make, Oracle), strict=True):
+        run = kind("AdamW", [whole[:4], whole.t(), whole[2:], whole[1:5]], lr=0.1, weight_decay=1)
+        for seed in range(3):
+            run.step(*(noise(p.shape, 1, seed + 9 * k)[0] for k, p in enumerate(run.params)))
+    assert_close(*wholes)
+
+
+def test_a_parameter_that_overlaps_itself_is_refused(make):
     whole = torch.zeros(6)
-    with pytest.raises(ValueError, match="overlap in memory"):
-        make("Adam", [whole[:4], whole[3:]]).step(torch.ones(4), torch.ones(3))
     with pytest.raises(ValueError, match=r"overlaps itself|read-only"):
         make("Adam", [whole[:1].expand(5)]).step(torch.ones(5))
     assert not whole.any()

@@ -98,8 +98,11 @@ def test_fine_tuning_follows_torch(tmp_path):
     config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     (tmp_path / "text.txt").write_text("a b c " * 50)
-    options = "--model", tmp_path, "--lr", "0.01", "--compare"
-    output = run(tmp_path, ROOT / "examples" / "finetune.py", "text.txt", *options)
+    command = ROOT / "examples" / "finetune.py", "text.txt", "--model", tmp_path, "--lr", "0.02"
+    run(tmp_path, *command, "--checkpoint", "run.pt", "--stop-after", "11")
+    output = run(tmp_path, *command, "--checkpoint", "run.pt", "--compare")
+    assert "Resumed after step 11" in output
+    assert "Resumed after step 30" in run(tmp_path, *command, "--checkpoint", "run.pt")
     first, last = map(float, re.search(r"Loss ([\d.]+) -> ([\d.]+)", output).groups())
     assert last < 1.15 < 1.3 < first  # from four tokens alike to the three that occur
     assert float(output.split()[-1]) < 1e-4

@@ -1,5 +1,6 @@
 """`minimize`, alone and as a SciPy method."""
 
+import math
 import signal
 
 import numba
@@ -72,7 +73,7 @@ def test_every_kind_of_gradient(call, fun, jac):
     assert (result.success, result.fun) == (True, bowl(result.x, target))
     assert abs(result.jac).max() <= 1e-6
     assert_allclose(result.jac, slope(result.x, target), atol=1e-6)
-    assert result.njev == result.nit + 1
+    assert result.njev == result.nit + 1 + 5  # five more confirm that the gradient repeats
     assert not x0.any()
 
 
@@ -254,3 +255,81 @@ def test_published_optima(fun, jac, x0, optimum):
     result = minimize(fun, x0, jac=jac, lr=0.02, amsgrad=True, maxiter=200_000, gtol=1e-7)
     assert result.success
     assert_allclose(result.x, optimum, rtol=1e-5)
+
+
+@pytest.mark.parametrize("penalty", [0, 1e-7])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_flat_sample_of_the_gradient_is_no_success(seed, penalty):
+    rng = np.random.default_rng(seed)
+    features = rng.normal(size=(500, 2))
+    rows = features * np.sign(features @ [1, 2] + 0.3 * rng.normal(size=500))[:, None]
+
+    def sampled(w):
+        some = rows[rng.integers(500, size=8)]
+        return -(some * (some @ w < 1)[:, None]).mean(0) + penalty * w
+
+    def hinge(w):
+        return np.maximum(1 - rows @ w, 0).mean()
+
+    result = minimize(hinge, [0, 0], jac=sampled, lr=0.01)
+    best = scipy.optimize.minimize(hinge, result.x, method="Nelder-Mead").fun
+    assert not result.success
+    assert result.fun < best + 0.01
+
+
+def test_a_sampled_gradient_that_is_always_flat_is_a_success():
+    rng, rows = np.random.default_rng(0), np.linspace(0.5, 2, 50)
+    result = minimize(
+        lambda w: np.maximum(1 - rows * w, 0).mean(),
+        [0],
+        jac=lambda w: -(row := rng.choice(rows)) * (row * w < 1),
+        lr=0.05,
+    )
+    assert (result.success, result.fun) == (True, 0)
+
+
+@pytest.mark.parametrize("tolerance", [{"xtol": 1e-12}, {"xtol": 1e-3}, {"ftol": 1e-9}], ids=str)
+@pytest.mark.parametrize(("target", "jac"), [(0.9, None), (0.9, slope), (0.95, compiled_slope)])
+def test_momentum_that_presses_on_a_bound_is_no_success(target, jac, tolerance):
+    result = minimize(bowl, [0], (target,), jac=jac, bounds=[(0, 1)], lr=0.1, **tolerance)
+    assert result.success
+    assert result.x == pytest.approx(target, abs=max(10 * tolerance.get("xtol", 0), 2e-4))
+
+
+@pytest.mark.parametrize("tolerance", [{"xtol": 1e-6}, {"ftol": 1e-8}], ids=str)
+@pytest.mark.parametrize("lr", [1e-9, lambda t: 0.02 * 0.99**t])
+def test_a_rate_that_has_died_away_is_no_success(lr, tolerance):
+    assert not minimize(rosen, [-1.2, 1], jac=rosen_der, lr=lr, maxiter=3000, **tolerance).success
+
+
+@pytest.mark.parametrize(
+    ("fun", "jac", "x0"),
+    [
+        (lambda x: np.cos(x[0]), lambda x: -np.sin(x), [0.0]),
+        (lambda x: x[0] ** 2 - x[1] ** 2, lambda x: 2 * x * [1, -1], [1.0, 0.0]),
+        (lambda x: np.float32((x[0] - 3) ** 2), None, [0.0]),
+        (lambda x: 1e-12 * (x[0] - 3000) ** 2, lambda x: 2e-12 * (x - 3000), [0.0]),
+    ],
+    ids=["peak", "saddle", "float32", "tiny"],
+)
+def test_a_flat_gradient_away_from_a_minimum_is_no_success(fun, jac, x0):
+    assert not minimize(fun, x0, jac=jac, lr=0.1, maxiter=1000).success
+
+
+@pytest.mark.parametrize(
+    ("fun", "jac", "x0", "options"),
+    [
+        (bowl, slope, TARGET, {}),
+        (bowl, None, TARGET + 1e-7, {}),
+        (rosen, rosen_der, [1, 1], {"gtol": 1e-8}),
+        (lambda x: -bowl(x), lambda x: -slope(x), TARGET, {"maximize": True}),
+        (lambda x: x[0] ** 4, lambda x: [4 * x[0] ** 3, 0], [1, 5], {}),
+        (lambda x: max(abs(x[0]) - 1, 0), lambda x: np.sign(x) * (abs(x) > 1), [3], {}),
+        (lambda x: 1e-7 * bowl(x), lambda x: 1e-7 * slope(x), np.zeros(3), {}),
+        (lambda x: x[0] - math.log(x[0]) / 100, lambda x: 1 - 0.01 / x, [0.01], {}),
+    ],
+)
+def test_a_solution_is_still_a_success(fun, jac, x0, options):
+    result = minimize(fun, x0, jac=jac, lr=0.1, **options)
+    assert result.success
+    assert np.size(x0) != 3 or abs(result.x - TARGET).max() < 0.01

@@ -1,7 +1,7 @@
 """The NumPy front end's own conventions."""
 
 import tracemalloc
-from collections import defaultdict, namedtuple
+from collections import UserDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
@@ -100,3 +100,56 @@ def test_no_dense_gradient_is_built(lazy):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < weights.nbytes / 50
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_an_array_that_is_replaced_in_the_nest_is_followed(kind):
+    group = adamite.Group(np.zeros(1))
+    params = kind(w=np.zeros(2), inner=({"deep": [np.zeros(1)]}, group))
+    opt, grads = (
+        adamite.SGD(params, lr=1.0, momentum=1.0),
+        {"w": np.ones(2), "inner": [{"deep": [[1.0]]}, [1.0]]},
+    )
+    opt.step(grads)
+    old, params["w"] = params["w"], np.clip(params["w"], -0.5, 0.5)
+    opt.step(grads)
+    params["inner"][0]["deep"][0] = params["inner"][0]["deep"][0].copy()
+    opt.step(grads)
+    group.params = np.ones(1)
+    opt.step(grads)
+    assert (old[0], params["w"][0], params["inner"][0]["deep"][0], group.params) == (
+        -1,
+        -9.5,
+        -10,
+        -3,
+    )
+
+
+def test_a_replacement_that_cannot_be_trained_is_refused():
+    params = {"w": np.zeros(()), "tied": (tied := np.zeros(1)), "again": tied}
+    with pytest.warns(UserWarning, match="duplicate"):
+        opt = adamite.SGD(params)
+    grads = {"w": 1.0, "tied": [1.0], "again": [1.0]}
+    opt.step(grads)
+    params["w"] = np.clip(params["w"], 0, 1)
+    with pytest.raises(TypeError, match="'w' is a float64"):
+        opt.step(grads)
+    params.update(w=np.zeros(()), again=np.zeros(1))
+    with pytest.raises(ValueError, match="no longer one array"):
+        opt.step(grads)
+
+
+@pytest.mark.parametrize("name", ["lr", "betas", "max_grad_norm", "learning_rate"])
+def test_setting_an_option_as_an_attribute_is_an_error(name):
+    with pytest.raises(AttributeError, match="param_groups"):
+        setattr(adamite.Adam(np.zeros(1)), name, 0)
+
+
+def test_a_rate_that_the_user_sets_replaces_a_schedule():
+    weights = np.zeros(1)
+    opt = adamite.SGD(weights, lr=lambda step: 1.0)
+    for rate in (10.0, lambda step: 100.0 * step):
+        opt.step([1.0])
+        opt.param_groups[0]["lr"] = rate
+        opt.step([1.0])
+    assert weights == -321

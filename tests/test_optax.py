@@ -378,3 +378,30 @@ def test_step_with_traced_hyperparameters():
         for how in ((ours.adagrad, by_step), (optax.adagrad, by_update))
     ]
     assert_trees_close(*results, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_without_a_rate_a_later_link_sets_it(name):
+    def chained(make):
+        return optax.chain(make(None), optax.scale_by_learning_rate(0.1))
+
+    stream = stack(noise(4, 8))
+    expected = run(theirs(name)(0.1), jnp.ones(4), stream)[0]
+    assert_allclose(run(chained(getattr(ours, name)), jnp.ones(4), stream)[0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("given", [True, False])
+def test_updates_from_narrow_gradients_have_optaxs_dtype_and_values(name, dtype, given):
+    params, results = jnp.ones(3), []
+    for make in (getattr(ours, name), theirs(name)):
+        tx = make(1e-9)
+        state = tx.init(params)
+        for _ in range(2):
+            updates, state = tx.update(
+                jnp.ones(3, dtype), state, params if given or name == "adamw" else None
+            )
+        results.append(updates)
+    assert results[0].dtype == results[1].dtype
+    assert_allclose(*(x.astype(float) for x in results), rtol=0.01)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from table import RUNS, Oracle, TorchRun, present, sparse
 from torch.testing import assert_close
 
-from adamite.formats.base import decode_slots
+from adamite.formats.base import decode_slots, encode_slots
 from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
 from adamite.numpy.host import HOST as xp
@@ -80,7 +80,7 @@ def test_rounding_is_unbiased(format, octaves, seed):
     values = {name: np.tile(x.astype(np.float32), (steps, 1)) for name, x in exact.items()}
     clock = noise_at(xp, xp.positions(0, 256, None), np.arange(steps)[:, None])
     with np.errstate(all="ignore"):
-        stored = format.encode_slots(xp, SLOTS, values, clock)
+        stored = encode_slots(xp, dict.fromkeys(SLOTS, format), values, clock)
         for operand in (part for slot in SLOTS for part in format.operands(slot)):
             kept = xp.unload(stored[operand.name], operand, stored[operand.name].size)
             stored[operand.name] = xp.load(kept, operand)

@@ -204,15 +204,20 @@ def test_a_gradient_that_turns_into_a_lazy_view_is_noticed():
     assert (run.params[0] == -2).all()
 
 
-def test_state_follows_a_model_that_changes_dtype():
+def test_state_widens_with_a_model_that_changes_dtype():
     model = nn.Linear(3, 2)
     opt = adamite.torch.Adam(model.parameters())
-    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float32):
+    for dtype, kept in [
+        (torch.bfloat16,) * 2,
+        (torch.float32,) * 2,
+        (torch.float16, torch.float32),
+        (torch.float64,) * 2,
+    ]:
         model.to(dtype)(torch.ones(3, dtype=dtype)).sum().backward()
         opt.step()
         opt.zero_grad()
-        assert opt.state[model.bias]["exp_avg"].dtype == dtype
-    assert_close(opt.state[model.bias]["exp_avg"], torch.full((2,), 1 - 0.9**4), rtol=0.01, atol=0)
+        assert opt.state[model.bias]["exp_avg"].dtype == kept
+    assert opt.state[model.bias]["exp_avg"].tolist() == pytest.approx([1 - 0.9**4] * 2, rel=0.01)
 
 
 def test_the_closure_runs_first_with_gradients_on():

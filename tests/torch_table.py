@@ -51,7 +51,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     count = 0
     for info in optim_db:
-        if ours := getattr(adamite.torch, info.optim_cls.__name__, None):
+        if (ours := getattr(adamite.torch, info.optim_cls.__name__)) is not info.optim_cls:
             for case in _get_optim_inputs_including_global_cliquey_kwargs(
                 "cpu", torch.float64, info
             ):

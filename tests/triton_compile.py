@@ -9,8 +9,9 @@ from triton.compiler import ASTSource
 
 from adamite import rules
 from adamite.engines.triton import kernels
+from adamite.formats.choice import format_for
 from adamite.ops import FLOATS, ITEMSIZE
-from adamite.program import Program, state_format
+from adamite.program import Program
 
 TYPES = {"table": "*i64", "gradients": "*i64", "target": "*i64", "row_of_tile": "*i32"}
 TYPES |= {"width": "i32", "rows": "i32"} | dict.fromkeys(
@@ -19,7 +20,8 @@ TYPES |= {"width": "i32", "rows": "i32"} | dict.fromkeys(
 
 
 def program(rule, weight="float32", bits=None, **options):
-    return Program(rule, state_format(weight, 10**6, bits), weight, weight, **options)
+    formats = tuple(format_for(slot, weight, 10**6, bits) for slot in rule.slots)
+    return Program(rule, formats, weight, weight, **options)
 
 
 PROGRAMS = [

@@ -5,7 +5,7 @@ its own `Ops`, so one definition serves them all.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
 """Whatever an engine computes with: an array, a tensor or a traced value."""
@@ -18,6 +18,8 @@ ITEMSIZE = {
     "float32": 4,
     "bfloat16": 2,
     "float16": 2,
+    "int64": 8,
+    "int32": 4,
     "int16": 2,
     "int8": 1,
     "uint8": 1,
@@ -27,13 +29,19 @@ FLOATS = ("float64", "float32", *HALVES)
 
 
 class Slot(NamedTuple):
-    """One running value that a rule keeps for each weight."""
+    """One running value that a rule keeps for each weight.
+
+    `role` tells formats where rounding noise would not average out: in a running "maximum",
+    in an average that is "maximised" by another slot, and in one that is "subtracted" from a
+    nearly equal value.
+    """
 
     name: str
     signed: bool = False
     squared: bool = False  # it has the units of a squared gradient
     bounded_by: "Slot | None" = None  # an earlier slot whose size limits this one's
     initial: str | None = None  # the option that it starts from, if not from zero
+    role: Literal["average", "maximum", "maximised", "subtracted"] = "average"
 
 
 class Operand(NamedTuple):

@@ -9,46 +9,43 @@ from functools import cached_property
 from types import SimpleNamespace as Values
 from typing import Literal
 
-from adamite.formats.base import Format, decode_slots
-from adamite.formats.blocks import Blocks
-from adamite.formats.floats import Floats
+from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.half import HALF, widen
-from adamite.formats.noise import Noise
-from adamite.ops import Array, Operand, Ops
+from adamite.formats.noise import NEAREST, Noise
+from adamite.ops import Array, Operand, Ops, Slot
 from adamite.rules import Rule
 
 Decay = Literal["coupled", "decoupled"] | None
 
-SMALLEST_FOR_BLOCKS = 4096
-"""Tensors with fewer elements gain little from 8 bits, and keep 32."""
-
 _LARGEST_FLOAT = {"float32": 3.4028234663852886e38, "float64": 1.7976931348623157e308}
-
-
-def state_format(weight: str, size: int, bits: int | None, differentiable: bool = False) -> Format:
-    """The format that `state_bits` means for a tensor of this dtype and size."""
-    if bits == 8 and size >= SMALLEST_FOR_BLOCKS:
-        return Blocks()
-    if bits is None:
-        return Floats("bfloat16" if weight in HALF else weight, not differentiable)
-    return Floats("bfloat16" if bits == 16 else "float32", not differentiable)
 
 
 @dataclass(frozen=True)
 class Program:
     rule: Rule
-    format: Format
+    formats: tuple[Format, ...]  # one for each of the rule's slots
     weight: str
     gradient: str
     decay: Decay = None
     residual_bits: int = 0
     averaged: bool = False
     masked: bool = False  # an operand "present" says which elements have a gradient
+    restarts: int | None = None  # of the rounding noise
+    scalar_dtypes: tuple[tuple[str, str], ...] = ()  # of those that are not stored as float64
 
     @property
     def precision(self) -> str:
         """The dtype of the arithmetic."""
         return "float64" if self.weight == "float64" else "float32"
+
+    @cached_property
+    def slots(self) -> dict[Slot, Format]:
+        return dict(zip(self.rule.slots, self.formats, strict=True))
+
+    @cached_property
+    def stochastic(self) -> bool:
+        """Whether anything is rounded with noise."""
+        return self.weight in HALF or any(format.stochastic for format in self.formats)
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
@@ -58,14 +55,16 @@ class Program:
     @cached_property
     def scalars(self) -> dict[str, float]:
         """The float64 values kept for each parameter, and what they start from."""
-        stochastic = self.weight in HALF or (self.format.stochastic and self.rule.slots)
-        counted = {"step": 0.0} if self.rule.counts_steps or stochastic else {}
+        counted = {"step": 0.0} if self.rule.counts_steps or self.stochastic else {}
         return {**counted, **self.rule.scalars, **({"ema_weight": 0.0} if self.averaged else {})}
+
+    def scalar_dtype(self, name: str) -> str:
+        return dict(self.scalar_dtypes).get(name, "float64")
 
     @cached_property
     def state(self) -> tuple[Operand, ...]:
         """The arrays kept for each parameter."""
-        kept = [part for slot in self.rule.slots for part in self.format.operands(slot)]
+        kept = [part for slot, format in self.slots.items() for part in format.operands(slot)]
         if self.residual_bits:
             kept.append(Operand("residual", f"int{self.residual_bits}"))
         if self.averaged:
@@ -110,7 +109,8 @@ class Program:
     ) -> tuple[Array, dict[str, Array]]:
         """What to subtract from the weight, and the new slots, all as decoded values."""
         c = Values(**{name: xp.cast(value, self.precision) for name, value in coefficients.items()})
-        c.largest, c.resolution = self.format.largest, self.format.resolution
+        if self.formats:
+            c.largest, c.resolution = self.formats[0].largest, self.formats[0].resolution
         if self.precision == "float32":
             c.largest = Format.largest
         s = Values(**slots)
@@ -131,7 +131,9 @@ class Program:
         position: Array,
     ) -> dict[str, Array]:
         """The new value of each operand that changes."""
-        noise = noise_at(xp, position, coefficients.get("step", 0.0))
+        noise = NEAREST
+        if self.stochastic:
+            noise = noise_at(xp, position, coefficients["step"], self.restarts)
         gradient = xp.cast(widen(xp, stored["gradient"], self.gradient), self.precision)
         old_weight = self.decode_weight(xp, stored)
         old_slots = self.decode_slots(xp, stored)
@@ -144,7 +146,7 @@ class Program:
             slots = {name: xp.where(present, slots[name], old_slots[name]) for name in slots}
 
         new = self._encode_weight(xp, weight, noise)
-        new.update(self.format.encode_slots(xp, self.rule.slots, slots, noise))
+        new.update(encode_slots(xp, self.slots, slots, noise))
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]
             new["ema"] = xp.where(
@@ -153,7 +155,7 @@ class Program:
         return new
 
     def decode_slots(self, xp: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
-        return decode_slots(xp, dict.fromkeys(self.rule.slots, self.format), stored, self.precision)
+        return decode_slots(xp, self.slots, stored, self.precision)
 
     def decode_weight(self, xp: Ops, stored: Mapping[str, Array]) -> Array:
         if self.weight not in HALF:
@@ -164,7 +166,9 @@ class Program:
     def _encode_weight(self, xp: Ops, weight: Array, noise: Noise) -> dict[str, Array]:
         if self.weight not in HALF:
             return {"weight": weight}
-        stored, residual = HALF[self.weight].encode(xp, weight, noise, self.residual_bits)
+        stored, residual = HALF[self.weight].encode(
+            xp, weight, noise.for_weights(), self.residual_bits
+        )
         return (
             {"weight": stored, "residual": residual} if self.residual_bits else {"weight": stored}
         )
@@ -175,5 +179,5 @@ def hyperparameters(rule: Rule | type[Rule]) -> tuple[str, ...]:
     return ("lr", "direction", "weight_decay", "ema_decay", *rule.numbers)
 
 
-def noise_at(xp: Ops, position: Array, step: Array) -> Noise:
-    return Noise(position, xp.cast(xp.cast(step, "int64"), "int32"))
+def noise_at(xp: Ops, position: Array, step: Array, restarts: int | None = None) -> Noise:
+    return Noise(position, xp.cast(xp.cast(step, "int64"), "int32"), restarts)

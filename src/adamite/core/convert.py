@@ -7,10 +7,10 @@ import numpy as np
 
 from adamite.core.options import initial_values
 from adamite.engines.memory import Dims
-from adamite.formats.base import decode_slots
+from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.blocks import in_block_order
-from adamite.ops import BLOCK, Array, Operand
-from adamite.program import Program, noise_at
+from adamite.ops import BLOCK, Array, Operand, Slot
+from adamite.program import noise_at
 
 if TYPE_CHECKING:
     from adamite.core.state import Keeper
@@ -19,11 +19,15 @@ _CHUNK = 256 * BLOCK  # elements, so that temporaries stay small
 
 
 def convert_slots(
-    keeper: "Keeper", entry: Mapping[str, Any], program: Program, order: Dims, step: Array
+    keeper: "Keeper",
+    entry: Mapping[str, Any],
+    slots: Mapping[Slot, Format],
+    order: Dims,
+    step: Array,
 ) -> dict[str, Array]:
-    """The arrays of `program`'s slots. A slot that `entry` lacks gets its initial value."""
-    host, parameter, slots = keeper.host, keeper.parameter, program.rule.slots
-    operands = [operand for slot in slots for operand in program.format.operands(slot)]
+    """The arrays of `slots`. One that `entry` lacks gets its initial value."""
+    host, parameter, program = keeper.host, keeper.parameter, keeper.program
+    operands = [operand for slot, format in slots.items() for operand in format.operands(slot)]
     new = {operand.name: keeper.allocate(operand, order) for operand in operands}
     targets = {o.name: _flat(keeper, new[o.name], o, order) for o in operands}
     initial = initial_values(program.rule, keeper.options)
@@ -33,7 +37,7 @@ def convert_slots(
             values[name] = host.cast(position < start + length, program.precision) * initial[name]
         noise = noise_at(host, position, host.beside(host.scalar(step, parameter), position))
         with np.errstate(all="ignore"):
-            stored = program.format.encode_slots(host, slots, values, noise)
+            stored = encode_slots(host, slots, values, noise)
         for operand in operands:
             part = _part(targets[operand.name], operand, start, length)
             part[...] = host.unload(stored[operand.name], operand, len(part))
@@ -45,9 +49,10 @@ def _decoded(
 ) -> Iterator[tuple[int, int, dict[str, Array]]]:
     """The start, length and slot values of each chunk."""
     host, view, formats = keeper.host, keeper.view, keeper.formats(entry)
+    plain = keeper.formats({slot.name: entry.get(slot.name) for slot in formats})
     sources = {
         operand: _flat(keeper, entry[operand.name], operand, order)
-        for slot, format in formats.items()
+        for slot, format in (*formats.items(), *plain.items())
         for operand in format.operands(slot)
     }
     chunk = _CHUNK if view.device == "cpu" else 64 * _CHUNK
@@ -59,6 +64,7 @@ def _decoded(
         }
         with np.errstate(all="ignore"):
             values = decode_slots(host, formats, stored, keeper.program.precision)
+            values |= decode_slots(host, plain, stored, keeper.program.precision)
         yield start, length, values
 
 

@@ -1,6 +1,6 @@
 """Groups of parameters, as PyTorch has them: dicts of options that users change between steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import Any
 
@@ -30,40 +30,67 @@ def members(groups: Sequence[Group]) -> Iterator[Member]:
                     yield index, parameter, f"parameter {position} of group {index}"
 
 
+def complete(groups: Sequence[Group], defaults: Mapping[str, Any]) -> None:
+    """Give the defaults to groups that were put in the list by hand."""
+    for group in groups:
+        if any(name not in group and name not in options.OWN for name in defaults):
+            group.update({**defaults, **group})
+        if isinstance(group["params"], Iterator):
+            group["params"] = list(group["params"])
+
+
 class GroupWatch:
     """Keeps a group's row of hyperparameters current, at little cost when only lr changes."""
 
     def __init__(self, rule: type[Rule], group: Group, row: Any) -> None:
         self._rule, self._row, self.params = rule, row, group["params"]
-        self._cells = row.data
+        self._cells, self._group, self._on_host = row.data, group, False
+        self._keys = set(group)
         self.values: dict[str, Array] = {}
         self.settings = self._read(group)
+
+    def keep_on_host(self) -> None:
+        """From now on, read even tensors on a device, as an engine in host memory needs them."""
+        if not self._on_host:
+            self._on_host = True
+            if np.isnan(self._row).any():
+                self._read(self._group)
 
     def _read(self, group: Group) -> options.Settings:
         settings, values = options.read(self._rule, group)
         self.values.update(values)
+        self.limit = options.norm_limit(group)
         # Tensors on a device reach their engine through `values`.
         self._row[:] = [
-            x if type(x) is float else x.item() if x.is_cpu else np.nan for x in values.values()
+            x if type(x) is float else x.item() if x.is_cpu or self._on_host else np.nan
+            for x in values.values()
         ]
         # Tensors, arrays and lists can change in place, so they are read at every step.
-        given = (*(group.get(name) for name in values), *group.get("betas", ()))
+        given = (*map(group.get, (*values, *options.WATCHED)), *group.get("betas", ()))
         steady = type(group.get("betas", ())) is tuple and not any(map(_mutable, given))
         self._seen = dict(group) if steady else {}
         return settings
 
-    def refresh(self, group: Group) -> bool:
-        """False if the group needs another plan."""
-        if group["params"] is not self.params:
-            return False
-        lr = self._seen["lr"] = group["lr"]
+    def is_steady(self, group: Group) -> bool:
+        """Whether nothing has changed but lr, which is then taken up."""
+        lr = self._seen["lr"] = group.get("lr")
         try:
-            if isinstance(lr, float) and 0.0 <= lr < inf and group == self._seen:
+            if (
+                isinstance(lr, float)
+                and -inf < lr < inf
+                and group.get("params") is self.params
+                and group == self._seen
+            ):
                 self._cells[0] = self.values["lr"] = lr
                 return True
         except (RuntimeError, ValueError):  # a value of the user's does not compare
             pass
-        if self._read(group) == self.settings:
+        return False
+
+    def refresh(self, group: Group) -> bool:
+        """False if the group needs another plan."""
+        whole = self._keys <= group.keys() and group["params"] is self.params
+        if whole and self._read(group) == self.settings:
             return True
         self._seen = {}
         return False

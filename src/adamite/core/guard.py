@@ -4,7 +4,7 @@ Nothing announces that a tensor has moved or that a state entry was replaced, so
 reads all of them again. This code holds the GIL, and calls Python's C API.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,13 +31,14 @@ from adamite.engines.cpu.objects import (
     Reader,
     fingerprint,
     list_item,
+    list_items,
     list_size,
     look_ahead,
     words_for,
 )
 from adamite.engines.memory import View
 
-_GUARD = struct("absent picture length gradients addresses extents extent_count " + FIELDS)
+_GUARD = struct("absent shallow picture length gradients addresses extents extent_count " + FIELDS)
 _GRADIENT = struct("signature length low high")
 """What a gradient should look like, and its reach. A length of zero expects nothing."""
 
@@ -66,6 +67,21 @@ def describe(reader: Reader, arrays: list[Any], rank: int) -> NDArray[np.int64]:
     return rows
 
 
+def is_readable(container: Any) -> bool:
+    """Whether a container holds just what the guard finds in it."""
+    kind = type(container)
+    if isinstance(container, dict):
+        return kind.__getitem__ is dict.__getitem__ and kind.get is dict.get
+    return kind is list
+
+
+def readable(container: Any) -> Any:
+    """The container, or a copy that the guard can read."""
+    if is_readable(container):
+        return container
+    return dict(container.items()) if isinstance(container, Mapping) else list(container)
+
+
 class Guard:
     """Remembers a picture of the optimizer's arrays, and the layout of each gradient."""
 
@@ -85,8 +101,12 @@ class Guard:
         for name, value in fields.items():
             self._record[name] = value
 
-    def remember(self, roots: list[Any]) -> None:
-        """Take the picture: the dicts, lists and arrays that can be reached from `roots`."""
+    def remember(self, roots: list[Any], shallow: int) -> None:
+        """Take the picture: the dicts, lists and arrays within two steps of `roots`.
+
+        Of the first `shallow` roots, it notes only which objects they hold.
+        """
+        self._set(shallow=shallow)
         capacity, length = 64 * len(self._gradients) + 64, -1
         while length < 0:
             picture, found = np.empty(capacity, np.int64), list(roots)
@@ -152,21 +172,27 @@ def _survey(guard: Any, found: int, recording: bool) -> int:
     one = np.int64(1)
     place: Any = np.int64(0)
     index = np.int64(0)
+    depth, next_depth_at = 0, list_size(found)
     while index < list_size(found) and place >= 0:
         look_ahead(guard, found, index)
-        item = list_item(found, index)
+        if index == next_depth_at:
+            depth, next_depth_at = depth + 1, list_size(found)
+        item, shallow = list_item(found, index), index < guard.shallow
         index += 1
         kind, count = word(item + TYPE), one
         plain = (kind == guard.array_type) | (kind == guard.parameter_type)
-        flags = 0 if plain else call(guard.PyType_GetFlags, (kind,))
+        flags = 0 if plain or depth > 1 else call(guard.PyType_GetFlags, (kind,))
         if flags & _DICT_FLAG:
-            words[0], entry[0] = call(guard.PyDict_Size, (item,)), 0
+            words[0], entry[0] = call(guard.PyDict_Size, (item,)) ^ (kind << 8), 0
             while np.int32(call(guard.PyDict_Next, (item, cursor, cursor + 8, cursor + 16))):
-                place = _note(guard, cursor + 8, one, place, recording)
-                call(guard.PyList_Append, (found, entry[2]))
+                place = _note(guard, cursor + 8, one + shallow, place, recording)
+                if not shallow:
+                    call(guard.PyList_Append, (found, entry[2]))
         elif flags & _LIST_FLAG:
             words[0] = list_size(item)
-            for i in range(words[0]):
+            if shallow:
+                place = _note(guard, list_items(item), words[0], place, recording)
+            for i in range(0 if shallow else words[0]):
                 call(guard.PyList_Append, (found, list_item(item, i)))
         else:
             count += fingerprint(guard, item, notes + 8)

@@ -3,7 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from math import hypot
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from adamite.engines.array import ArrayOps
 from adamite.engines.cpu.objects import Reader
@@ -72,8 +74,16 @@ class Host(ArrayOps):
         """A new float64 scalar for a parameter's state."""
 
     @abstractmethod
-    def is_scalar(self, value: object, parameter: Array) -> bool:
-        """Whether `value` is such as `scalar` makes."""
+    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+        """The dtype of `value`, if it is one number that this parameter's engine can update."""
+
+    @abstractmethod
+    def integers(self, values: Sequence[int]) -> Array:
+        """An array in host memory."""
+
+    @abstractmethod
+    def any_negative(self, arrays: Sequence[Array]) -> bool:
+        """Whether any of these arrays of one shape has a value that is negative or NaN."""
 
     @abstractmethod
     def copy(self, x: Array) -> Array: ...
@@ -101,6 +111,18 @@ class Host(ArrayOps):
 
     def hypot(self, norms: Sequence[Array]) -> Array:
         return hypot(*norms)
+
+    def can_fetch(self, x: Array) -> bool:
+        return True
+
+    def fetch(self, x: Array) -> Callable[[], Any]:
+        """Start to read an array. The function gives its `tolist()`, or None until it has come."""
+        return np.asarray(x).tolist
+
+    def non_finite(self, gradients: Sequence[Array]) -> Array:
+        """For each gradient, whether it holds NaN or infinity."""
+        values = (g.data if self.is_sparse(g) else g for g in gradients)
+        return [not np.isfinite(x).all() for x in values]
 
     def will_write(self, parameters: Sequence[Array]) -> None:
         """Hear that these are about to be changed through their addresses."""

@@ -1,6 +1,6 @@
 """The methods that adamite adds to the optimizers of both NumPy and PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from adamite.core import options
-from adamite.core.groups import Group, members
+from adamite.core.groups import Group, complete, members
 from adamite.core.state import Keeper
 from adamite.core.stepper import Stepper
 from adamite.ops import Array
@@ -18,6 +18,7 @@ from adamite.rules import Rule
 class Shared:
     rule: ClassVar[type[Rule]]
     param_groups: list[Group]
+    defaults: dict[str, Any]
     state: Any
     _stepper: Stepper
 
@@ -48,7 +49,7 @@ class Shared:
         stepper, host = self._stepper, self._stepper.host
         averages = []
         for keeper, entry in self._keepers():
-            if "ema" in keeper.check(entry) and float(entry["ema_weight"]) > 0:
+            if "ema" in keeper.check(entry) and float(entry.get("ema_weight", 1)) > 0:
                 averages.append((keeper.parameter, entry["ema"]))
         trained, was_averaging = [], stepper.averaging
         try:
@@ -78,14 +79,20 @@ class Shared:
             return host.as_parameter(gain, parameter)
         raise ValueError("this is not a parameter that the optimizer has stepped")
 
-    def _keeper(self, index: int, parameter: Array, name: str) -> Keeper:
+    def _update_groups(self) -> Sequence[Any]:
+        """Take up what the user has changed by hand. Returns other containers to watch."""
+        complete(self.param_groups, self.defaults)
+        return ()
+
+    def _keeper(self, index: int, parameter: Array, name: str, entry: dict[str, Any]) -> Keeper:
         group = self.param_groups[index]
         settings, _ = options.read(self.rule, group)
-        return Keeper.of(self._stepper.host, parameter, name, group, settings)
+        return Keeper.of(self._stepper.host, parameter, name, group, settings, entry)
 
     def _keepers(self, only: Array = None) -> Iterator[tuple[Keeper, dict[str, Any]]]:
         """The keeper and the state of each parameter that has any."""
+        self._update_groups()
         for index, parameter, name in members(self.param_groups):
             entry = self.state.get(self._stepper.host.key(parameter, name))
             if entry and (only is None or parameter is only):
-                yield self._keeper(index, parameter, name), entry
+                yield self._keeper(index, parameter, name, entry), entry

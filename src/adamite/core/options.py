@@ -1,9 +1,13 @@
 """Reads and checks a group's options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from math import inf, nextafter
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypedDict
 
+import numpy as np
+
+from adamite.formats.noise import restarts_for
 from adamite.ops import Array
 from adamite.program import Decay, hyperparameters
 from adamite.rules import Rule
@@ -25,7 +29,10 @@ OWN = tuple(Options.__annotations__)
 GLOBAL = ("max_grad_norm", "skip_nonfinite")
 STORAGE = ("state_bits", "residual_bits")
 
+_PLAIN = frozenset((float, int, bool, str, type(None)))
+_BUILT_IN = _PLAIN | {tuple, list, dict}
 _FINITE, _UNDER_ONE = nextafter(inf, 0), nextafter(1, 0)
+_ANY = -_FINITE, _FINITE, "finite"
 _NOT_NEGATIVE = 0.0, _FINITE, "finite and not negative"
 _FRACTION = 0.0, _UNDER_ONE, "at least 0 and less than 1"
 _RANGES = {
@@ -33,9 +40,12 @@ _RANGES = {
     "beta2": _FRACTION,
     "ema_decay": _FRACTION,
     "alpha": (0.0, 1.0, "between 0 and 1"),
-    "dampening": (-_FINITE, _FINITE, "finite"),
+    "dampening": _ANY,
     "max_grad_norm": (nextafter(0, 1), inf, "positive"),
 }
+_STEERED = ("lr", "weight_decay", "momentum", "beta1", "lr_decay", "momentum_decay")
+"""Only a constructor limits these, as in torch: schedulers round and overshoot past zero."""
+
 # PyTorch's words, which people search for and tests match.
 _LABELS = {
     "lr": "learning rate",
@@ -53,6 +63,8 @@ _FLAGS = (
     "lazy",
     "skip_nonfinite",
 )
+WATCHED = ("max_grad_norm", *_FLAGS)
+"""Options that a step reads, besides its rule's numbers."""
 
 
 class Settings(NamedTuple):
@@ -62,16 +74,21 @@ class Settings(NamedTuple):
     decay: Decay
     averaged: bool
     lazy: bool
+    restarts: int | None
     state_bits: int | None
     residual_bits: int
     differentiable: bool
     capturable: bool
-    max_grad_norm: float | None
-    skip_nonfinite: bool
+    measures: bool  # the gradients' norm is needed
 
 
-def read(rule_type: type[Rule], group: Mapping[str, Any]) -> tuple[Settings, dict[str, Array]]:
-    """A group's settings, and its hyperparameters: floats, or tensors as they were given."""
+def read(
+    rule_type: type[Rule], group: Mapping[str, Any], strict: bool = False
+) -> tuple[Settings, dict[str, Array]]:
+    """A group's settings, and its hyperparameters: floats, or tensors as they were given.
+
+    `strict` is for a constructor's arguments. Otherwise it refuses only what has no step.
+    """
     given = dict(group)
     if "betas" in given:
         try:
@@ -86,31 +103,50 @@ def read(rule_type: type[Rule], group: Mapping[str, Any]) -> tuple[Settings, dic
     averaged = given.get("ema_decay") is not None
     if not averaged:
         given["ema_decay"] = 0.0
-    numbers = {name: number(name, given.get(name, 0.0)) for name in hyperparameters(rule_type)}
+    numbers = {
+        name: number(name, given.get(name, 0.0), strict, rule_type.corrected_by)
+        for name in hyperparameters(rule_type)
+    }
     numbers["direction"] = -1.0 if given.get("maximize") else 1.0
 
     rule = rule_type.from_options(given)
+    if strict:
+        rule.check_options(given)
     for slot in rule.slots:
         if slot.initial in given:
             number(slot.initial, given[slot.initial])
     decay: Decay = "decoupled" if given.get("decoupled_weight_decay") else "coupled"
     decays = not isinstance(numbers["weight_decay"], float) or numbers["weight_decay"] != 0
-    limit = given.get("max_grad_norm")
     settings = Settings(
         rule,
         decay if decays else None,
         averaged,
-        bool(given.get("lazy", rule.lazy)),
+        lazy := bool(given.get("lazy", rule.lazy)),
+        restarts_for(slowest_decay(numbers), lazy),
         *storage(given),
         bool(given.get("differentiable")),
         bool(given.get("capturable", True)),  # an optimizer with no such option always is
-        None if limit is None else float(number("max_grad_norm", limit)),
-        bool(given.get("skip_nonfinite")),
+        norm_limit(given) is not None,
     )
     return settings, numbers
 
 
-def number(name: str, value: Any) -> Array:
+def slowest_decay(numbers: Mapping[str, Any]) -> float:
+    """The largest share of itself that a slot keeps at a step, or 1 if that is not known."""
+    decays = [numbers[name] for name in ("beta1", "beta2", "alpha", "momentum") if name in numbers]
+    return max((x if isinstance(x, float | int) else 1.0 for x in decays), default=1.0)
+
+
+def norm_limit(group: Mapping[str, Any]) -> Array:
+    """What the gradients' norm is clipped to: infinity only to skip, or None for neither."""
+    if (limit := group.get("max_grad_norm")) is not None:
+        return number("max_grad_norm", limit)
+    return inf if group.get("skip_nonfinite") else None
+
+
+def number(
+    name: str, value: Any, strict: bool = True, corrected_by: Container[str] = ("beta1", "beta2")
+) -> Array:
     """Check one hyperparameter. A tensor on a device is not read, as that would wait for it."""
     result = checked = value
     if type(value) is not float:
@@ -125,6 +161,12 @@ def number(name: str, value: Any) -> Array:
         else:
             raise TypeError(f"{_SPELLINGS.get(name, name)} must be a number, not {value!r}")
     low, high, wanted = _RANGES.get(name, _NOT_NEGATIVE)
+    if not strict and not low <= checked <= high:
+        if name in ("beta1", "beta2") and abs(checked) == 1:
+            if name not in corrected_by:
+                return result
+        elif name in _STEERED:
+            low, high, wanted = _ANY
     if not low <= checked <= high:
         raise ValueError(
             f"Invalid {_LABELS.get(name, name + ' value')}: {value}. "
@@ -150,18 +192,55 @@ def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
     return value and int(value)
 
 
-def clip_ratio(limit: float, norm: Array) -> Array:
+def clip_ratio(limit: Array, norm: Array) -> Array:
     """What clipping multiplies gradients by, if it is under 1. The margin is torch's."""
     return limit / (norm + 1e-6)
 
 
 def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
     for name in GLOBAL:
-        if len(values := {float(group.get(name) or 0) for group in groups}) > 1:
+        # One tensor is not read, as it may be on a device.
+        given = {id(value): value for value in (group.get(name) for group in groups)}
+        if len(given) > 1 and len(values := {float(x or 0) for x in given.values()}) > 1:
             raise ValueError(
                 f"{name} applies to all groups at once, but they have {sorted(values)}. "
                 "Pass it to the optimizer"
             )
+
+
+def plain(value: Any) -> Any:
+    """An option, with Python's own numbers and containers for those of other libraries."""
+    if type(value) in _PLAIN or hasattr(value, "numel"):
+        return value
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value) if hasattr(value, "__float__") else value
+
+
+def make_plain(group: dict[str, Any], skip: str) -> None:
+    for name, value in group.items():
+        if type(value) in _PLAIN or name == skip:
+            continue
+        if type(value) not in (tuple, list) or not _PLAIN.issuperset(map(type, value)):
+            group[name] = plain(value)
+
+
+def without_configs(given: dict[str, Any]) -> dict[str, Any]:
+    """Options without a configuration library's containers, which refer to the whole of it."""
+    return {
+        name: plain(value)
+        if type(value) not in _BUILT_IN and isinstance(value, Sequence | Mapping)
+        else value
+        for name, value in given.items()
+    }
 
 
 def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,7 +253,7 @@ def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"{type(arguments['self']).__name__} has no option {name!r}")
     plumbing = ("self", "params", "options", "__class__")
     named = {name: value for name, value in arguments.items() if name not in plumbing}
-    return named | {name: value for name, value in options.items() if value is not None}
+    return without_configs(named | {k: v for k, v in options.items() if v is not None})
 
 
 def beta_from_half_life(half_life: float, batch_size: float = 1) -> float:

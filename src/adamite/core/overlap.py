@@ -1,6 +1,6 @@
 """Finds arrays that share memory, which threads would race to write."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -23,11 +23,10 @@ def check_distinct(name: str, view: View) -> None:
         )
 
 
-def check_disjoint(views: Sequence[tuple[str, View]]) -> None:
-    """Refuse named views that share a byte. Interleaved ones, such as columns, are fine."""
+def sharing(views: Sequence[View]) -> Iterator[tuple[int, int]]:
+    """The rising indices of views that share a byte. Interleaved ones, such as columns, do not."""
     spans = []
-    for index, (name, view) in enumerate(views):
-        check_distinct(name, view)
+    for index, view in enumerate(views):
         low, high = view.reach
         if view.address and high > low:
             spans.append((view.address + low, view.address + high, index))
@@ -36,11 +35,8 @@ def check_disjoint(views: Sequence[tuple[str, View]]) -> None:
     for start, end, index in sorted(spans):
         unfinished = [span for span in unfinished if span[0] > start]
         for _, other in unfinished:
-            if _share(views[other][1], views[index][1]):
-                raise ValueError(
-                    f"{views[other][0]} and {views[index][0]} overlap in memory. "
-                    "Pass shared weights once, as one parameter"
-                )
+            if _share(views[other], views[index]):
+                yield min(other, index), max(other, index)
         unfinished.append((end, index))
 
 

@@ -1,7 +1,7 @@
 """A parameter's state: checking it, and bringing it to the form that a program needs."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf, prod
 from typing import Any
@@ -9,33 +9,38 @@ from typing import Any
 from adamite.core.convert import convert_slots
 from adamite.core.host import Host
 from adamite.core.options import Settings, initial_values
-from adamite.engines.memory import Dims, View, inverse, permute
+from adamite.engines.memory import Dims, View, permute
 from adamite.formats.base import Format
 from adamite.formats.blocks import CODES, Blocks, has_codes, in_block_order, scale_shape
+from adamite.formats.choice import SMALLEST_FOR_BLOCKS, format_for, found_in
 from adamite.formats.floats import Floats
-from adamite.ops import FLOATS, HALVES, Array, Operand, Slot
-from adamite.program import Program, state_format
+from adamite.ops import FLOATS, HALVES, ITEMSIZE, Array, Operand, Slot
+from adamite.program import Program
 
-FORMAT_VERSION = 1
-"""Of state that torch.optim would not have written. docs/checkpoints.md specifies it."""
+FORMAT_VERSION = 2
+"""docs/checkpoints.md specifies it, and how it differs from version 1."""
 
 _RESIDUAL_BITS = {"int8": 8, "int16": 16}
 _BLOCKS = Blocks()
 
 
 def check_version(version: int, what: str) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{what} has format version {version}, but this adamite reads only version "
+            f"{what} has format version {version}, but this adamite reads only up to version "
             f"{FORMAT_VERSION}. Upgrade adamite"
         )
 
 
 @cache
-def _program(settings: Settings, weight: str, format: Format) -> Program:
+def _program(settings: Settings, weight: str, large: bool) -> Program:
+    rule, size, flush = settings.rule, large * SMALLEST_FOR_BLOCKS, not settings.differentiable
+    formats = tuple(format_for(s, weight, size, settings.state_bits, flush) for s in rule.slots)
     residual_bits = settings.residual_bits if weight in HALVES else 0
-    decay, averaged = settings.decay, settings.averaged
-    return Program(settings.rule, format, weight, weight, decay, residual_bits, averaged)
+    program = Program(
+        rule, formats, weight, weight, settings.decay, residual_bits, settings.averaged
+    )
+    return replace(program, restarts=settings.restarts) if program.stochastic else program
 
 
 @dataclass(slots=True)
@@ -48,50 +53,130 @@ class Keeper:
     view: View
     options: Mapping[str, Any]
     program: Program
+    loading: bool = False
 
     @classmethod
     def of(
-        cls, host: Host, parameter: Array, name: str, options: Mapping[str, Any], settings: Settings
+        cls,
+        host: Host,
+        parameter: Array,
+        name: str,
+        options: Mapping[str, Any],
+        settings: Settings,
+        entry: Mapping[str, Any],
+        loading: bool = False,
     ) -> "Keeper":
-        view, size = host.parameter(parameter, name), prod(parameter.shape)
-        format = state_format(view.dtype, size, settings.state_bits, settings.differentiable)
-        if isinstance(format, Blocks) and not host.keeps_blocks_whole(parameter):
-            format = state_format(view.dtype, size, 16)
-        if settings.differentiable and (format.stochastic or view.dtype in HALVES):
+        """`entry` is the parameter's state, or with `loading` a checkpoint's."""
+        view, large = host.parameter(parameter, name), prod(parameter.shape) >= SMALLEST_FOR_BLOCKS
+        if settings.state_bits == 8 and large and not host.keeps_blocks_whole(parameter):
+            settings = settings._replace(state_bits=16)
+        program = _program(settings, view.dtype, large)
+        if settings.differentiable and program.stochastic:
             raise ValueError(
                 f"{name}: differentiable=True needs weights and state of 32 bits or more, "
                 "as stochastic rounding has no derivative"
             )
-        return cls(host, name, parameter, view, options, _program(settings, view.dtype, format))
+        keeper = cls(host, name, parameter, view, options, program, loading)
+        if entry and program.residual_bits and keeper._is_users_residual(entry):
+            keeper.program = replace(program, residual_bits=0)
+        if entry and not loading:
+            keeper._adopt(entry, settings.state_bits is None)
+        return keeper
+
+    def _adopt(self, entry: Mapping[str, Any], any_width: bool) -> None:
+        """Take on the dtypes of arrays that the user put there, so that they update in place."""
+        host, program = self.host, self.program
+        formats, dtypes = list(program.formats), self._dtypes(entry)
+        for index, (slot, format) in enumerate(program.slots.items()):
+            if any_width and isinstance(format, Floats) and dtypes.get(slot.name) in FLOATS:
+                wider = max(format.dtype, dtypes[slot.name], key=ITEMSIZE.__getitem__)
+                formats[index] = replace(format, dtype=wider)
+        scalars = (
+            (key, host.scalar_dtype(entry.get(key), self.parameter)) for key in program.scalars
+        )
+        narrow = tuple(
+            (key, dtype)
+            for key, dtype in scalars
+            if dtype == "float32" or (key == "step" and dtype in ("int64", "int32"))
+        )
+        if narrow or tuple(formats) != program.formats:
+            self.program = replace(program, formats=tuple(formats), scalar_dtypes=narrow)
+
+    def _dtypes(self, entry: Mapping[str, Any]) -> dict[str, str]:
+        array = self.host.reader.array_type
+        return {key: self.host.dtype(x) for key, x in entry.items() if isinstance(x, array)}
+
+    def _fits(self, x: Any) -> bool:
+        """Whether this is an array with an element for each weight."""
+        is_array = isinstance(x, self.host.reader.array_type)
+        return is_array and self.host.view(x, self.name).shape == self.view.shape
+
+    def _is_users_residual(self, entry: Mapping[str, Any]) -> bool:
+        """People keep residuals of their own under this key, and torch.optim casts ours."""
+        if "residual" not in entry:
+            return False
+        x = entry["residual"]
+        if not isinstance(x, self.host.reader.array_type):
+            return True
+        if self.host.dtype(x) in _RESIDUAL_BITS:
+            return False
+        if self.view.dtype not in HALVES:
+            return True
+        x = self.host.real(x)
+        return not (bool((x.round() == x).all()) and (self.loading or bool(x.any())))
+
+    def _current(self, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`entry`, less what we added and the user's changes have made stale."""
+        slots = self.program.rule.slots
+        stale = [slot.name for slot in slots if entry.get(slot.name, slot) is None]
+        if "residual" in entry and not self._is_users_residual(entry):
+            residual = entry["residual"]
+            if self.host.dtype(residual) not in _RESIDUAL_BITS or not self._fits(residual):
+                stale.append("residual")
+        if "ema_weight" in entry or (self.program.averaged and "ema" in entry):
+            stale += [] if self._fits(entry.get("ema")) else ["ema", "ema_weight"]
+        coded = [s for s in slots if _is_blocked(entry, s) and entry.get(s.name) is None]
+        for slot in slots:
+            # Codes give way to a plain array, but another slot's may be a ratio to them.
+            needed = slot in coded or any(
+                s.bounded_by and s.bounded_by.name == slot.name for s in coded
+            )
+            if _is_blocked(entry, slot) and not needed:
+                stale += [operand.name for operand in _BLOCKS.operands(slot)]
+        return {key: x for key, x in entry.items() if key not in stale} if stale else entry
 
     @property
     def has_state(self) -> bool:
         return bool(self.program.state or self.program.scalars)
 
-    def check(self, entry: Mapping[str, Any], complete: bool = False) -> dict[str, View]:
+    def check(self, entry: Mapping[str, Any]) -> dict[str, View]:
         """Refuse state that cannot be this parameter's. Returns a view of each of its arrays."""
-        check_version(entry.get("format_version", FORMAT_VERSION), f"the state of {self.name}")
         if not entry:
             return {}
-        views, order = {}, self.order(entry)
+        check_version(int(entry.get("format_version", 1)), f"the state of {self.name}")
+        entry, views = self._current(entry), {}
+        order, formats = self.order(entry), self.formats(entry)
+        # Slots that an option adds may be missing, as a scheduler can turn momentum on.
+        needed = {slot.name for slot in type(self.program.rule)().slots} if self.loading else ()
+        begun = bool(formats) or "step" in entry
         for slot in self.program.rule.slots:
             if _is_blocked(entry, slot):
-                for operand in _BLOCKS.operands(slot):
+                for operand in formats.get(slot, _BLOCKS).operands(slot):
                     shape = self._shape(operand, order)
                     views[operand.name] = self._check_array(
                         entry, operand.name, shape, operand.dtype
                     )
                 if slot.bounded_by and not _is_blocked(entry, slot.bounded_by):
                     self._check_array(entry, slot.bounded_by.name, self.view.shape, *FLOATS)
-            elif complete or entry.get(slot.name) is not None:
+            if slot.name in entry or (begun and slot.name in needed and slot not in formats):
                 views[slot.name] = self._check_array(entry, slot.name, self.view.shape, *FLOATS)
-        if "residual" in entry:
+        if "residual" in entry and self.program.residual_bits:
             views["residual"] = self._check_array(
                 entry, "residual", self.view.shape, *_RESIDUAL_BITS
             )
-        if "ema" in entry or "ema_weight" in entry:
+        if "ema" in entry and (self.program.averaged or "ema_weight" in entry):
             views["ema"] = self._check_array(entry, "ema", self.view.shape, *FLOATS)
-        self._check_scalars(entry, complete)
+        self._check_scalars(entry, self.loading and begun)
         return views
 
     def _check_array(self, entry: Mapping[str, Any], key: str, shape: Dims, *dtypes: str) -> View:
@@ -108,26 +193,36 @@ class Keeper:
     def _check_scalars(self, entry: Mapping[str, Any], complete: bool) -> None:
         rule = self.program.rule
         needed = [*rule.scalars, *["step"] * rule.counts_steps * (not rule.may_lack_count)]
-        for key in (needed if complete else []) + ["ema_weight"] * ("ema" in entry):
+        for key in needed if complete else ():
             if key not in entry:
                 raise ValueError(f"{self.name}: its state has no {key!r}")
         for key in self.program.scalars.keys() & entry.keys():
             value = entry[key]
             if not hasattr(value, "__float__") or prod(getattr(value, "shape", ())) != 1:
                 raise ValueError(f"{self.name}: its {key!r} must be one number, not {value!r}")
-        if complete:
-            self.check_counts([entry], [self.name])
 
-    def check_counts(self, entries: Sequence[Mapping[str, Any]], names: Sequence[str]) -> None:
-        """Refuse scalars that are out of range, in twins of this parameter's checked state."""
-        for key in self.program.scalars.keys() & entries[0].keys():
+    def check_values(self, entries: Sequence[Mapping[str, Any]], names: Sequence[str]) -> None:
+        """Refuse values that no run can reach, in twins of this parameter's checked state."""
+        first = self._current(entries[0])
+        for key in self.program.scalars.keys() & first.keys():
+            if not self.host.can_fetch(first[key]):
+                continue
             for entry, name in zip(entries, names, strict=True):
-                if not 0 <= float(entry[key]) < inf:
-                    raise ValueError(f"{name}: its {key!r} is {float(entry[key])}")
+                value = entry[key].item() if hasattr(entry[key], "item") else entry[key]
+                if not 0 <= value < inf:
+                    raise ValueError(f"{name}: its {key!r} is {value}")
+        for slot, format in self.formats(first).items():
+            for operand in () if slot.signed else format.operands(slot):
+                if operand.dtype in FLOATS and self.host.any_negative(
+                    [entry[operand.name] for entry in entries]
+                ):
+                    bad = (self.host.any_negative([entry[operand.name]]) for entry in entries)
+                    name = next(name for name, found in zip(names, bad, strict=True) if found)
+                    raise ValueError(f"{name}: its {operand.name!r} has negative values or NaN")
 
     def order(self, entry: Mapping[str, Any]) -> Dims:
         """The order in which elements are numbered: that of their blocks, or of memory."""
-        if not has_codes(entry):
+        if not has_codes(entry) or not has_codes(self._current(entry)):
             return self.view.order
         natural = tuple(range(len(self.view.shape)))
         order = tuple(int(dim) for dim in entry.get("dim_order", natural))
@@ -144,25 +239,29 @@ class Keeper:
         self, entry: Mapping[str, Any], owned: Container[str], program: Program | None = None
     ) -> dict[str, Any]:
         """Checked state, converted for `program`. It copies all but the `owned` keys' arrays."""
-        program, host, order = program or self.program, self.host, self.order(entry)
-        new, rule = dict(entry), program.rule
+        program, host, entry = program or self.program, self.host, self._current(entry)
+        new, rule, order = dict(entry), program.rule, self.order(entry)
+        if rule.may_lack_count and rule.counts_steps and "step" in program.scalars:
+            # torch's SGD keeps no count: a step is its first if there is no momentum yet.
+            new["step"] = new.get("step", 1.0) if self.formats(entry) else 0.0
+        if program.averaged and "ema" in entry:
+            new.setdefault("ema_weight", 1.0)  # an average that the user began is whole
         for key, initial in program.scalars.items():
-            if key == "step" and entry and key not in entry:
-                initial = 1.0  # torch's SGD keeps no count, but state shows that it has stepped
-            value = entry.get(key, initial)
-            reusable = key in owned and host.is_scalar(value, self.parameter)
-            new[key] = value if reusable else host.scalar(value, self.parameter)
+            value = new.get(key, initial)
+            dtype = host.scalar_dtype(value, self.parameter) if key in owned else None
+            new[key] = (
+                value if dtype == program.scalar_dtype(key) else host.scalar(value, self.parameter)
+            )
 
-        if self._converts_slots(entry, program):
-            for slot in rule.slots:
+        if slots := self._slots_to_convert(entry, program):
+            for slot in slots:
                 for key in (slot.name, *(operand.name for operand in _BLOCKS.operands(slot))):
                     new.pop(key, None)
-            new.update(convert_slots(self, entry, program, order, new.get("step", 0.0)))
-        if not program.residual_bits:
-            new.pop("residual", None)
-        if not program.averaged:
-            new.pop("ema", None)
-            new.pop("ema_weight", None)
+            new.update(convert_slots(self, entry, slots, order, new.get("step", 0.0)))
+        if not program.residual_bits and "residual" in entry and not self._is_users_residual(entry):
+            del new["residual"]
+        if not program.averaged and "ema_weight" in entry:
+            del new["ema"], new["ema_weight"]
 
         layout = order if program.blocked else self.view.order
         for operand in program.state:
@@ -174,12 +273,15 @@ class Keeper:
             if current is None or not usable:
                 new[operand.name] = self._recreate(operand, current, layout)
 
-        new.pop("dim_order", None)
         new.pop("format_version", None)
-        if order != tuple(sorted(order)) and has_codes(new):
-            new["dim_order"] = order
-        if program.residual_bits or program.averaged or (program.format.stochastic and rule.slots):
-            new["format_version"] = FORMAT_VERSION
+        if order == tuple(sorted(order)) or not has_codes(new):
+            new.pop("dim_order", None)
+        elif (
+            "dim_order" not in owned
+            or not self._dtypes(new).get("dim_order")
+            or not has_codes(entry)
+        ):
+            new["dim_order"] = host.integers(order)
         return new
 
     def converts(self, entry: Mapping[str, Any]) -> bool:
@@ -187,21 +289,29 @@ class Keeper:
         bits = self.program.residual_bits
         if bits and "residual" in entry and self.host.dtype(entry["residual"]) != f"int{bits}":
             return True
-        return self._converts_slots(entry, self.program)
+        return self._current(entry) is not entry or bool(
+            self._slots_to_convert(entry, self.program)
+        )
 
-    def _converts_slots(self, entry: Mapping[str, Any], program: Program) -> bool:
-        if not entry:
+    def _slots_to_convert(self, entry: Mapping[str, Any], program: Program) -> dict[Slot, Format]:
+        found = self.formats(entry)
+        if not found:
             # Zero bytes mean zero in every format, so most new state needs no encoding.
-            return any(initial_values(program.rule, self.options).values())
-        return self.formats(entry) != dict.fromkeys(program.rule.slots, _plain(program.format))
+            return program.slots if any(initial_values(program.rule, self.options).values()) else {}
+        slots = {
+            slot: format
+            for slot, format in program.slots.items()
+            if found.get(slot) != _plain(format)
+            or (_is_blocked(entry, slot) and slot.name in entry)
+        }
+        # Codes may be ratios to each other, so they are all made again if any are.
+        return program.slots if slots and program.blocked else slots
 
     def formats(self, entry: Mapping[str, Any]) -> dict[Slot, Format]:
         """The format of each slot that is there."""
-        return {
-            slot: _BLOCKS if _is_blocked(entry, slot) else Floats(self.host.dtype(entry[slot.name]))
-            for slot in self.program.rule.slots
-            if _is_blocked(entry, slot) or entry.get(slot.name) is not None
-        }
+        dtypes = self._dtypes(entry)
+        found = ((slot, found_in(dtypes, slot)) for slot in self.program.rule.slots)
+        return {slot: format for slot, format in found if format}
 
     def _serves(self, x: Array, operand: Operand) -> bool:
         if x is None or not self.host.is_writable(x):
@@ -231,9 +341,8 @@ class Keeper:
 
     def portable(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """The state as torch.optim keeps it, with moments of at least 32 bits."""
-        weight = self.program.weight
-        plain = Program(self.program.rule, Floats(self.program.precision), weight, weight)
-        return self.conform(entry, entry, plain)
+        rule, weight, wide = self.program.rule, self.program.weight, Floats(self.program.precision)
+        return self.conform(entry, entry, Program(rule, (wide,) * len(rule.slots), weight, weight))
 
     def views(self, entry: Mapping[str, Any], order: Dims) -> dict[str, View]:
         """The weight, arrays and scalars of conforming state, with elements in `order`."""
@@ -244,17 +353,6 @@ class Keeper:
         for key in self.program.scalars:
             views[key] = self.host.view(entry[key], self.name)
         return views
-
-    def arrays(self, entry: Mapping[str, Any], order: Dims) -> dict[str, Array]:
-        """Conforming state, with codes viewed in the parameter's own shape."""
-        codes = (o for o in self.program.state if o.name.endswith(CODES))
-        return {
-            **entry,
-            **{
-                o.name: self.host.permute(self.host.real(entry[o.name]), inverse(order))
-                for o in codes
-            },
-        }
 
 
 def _plain(format: Format) -> Format:

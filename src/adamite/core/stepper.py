@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from math import inf, nan
-from threading import RLock
 from typing import Any
 
+from adamite.core import forks
 from adamite.core.groups import Group
 from adamite.core.host import Host
 from adamite.core.options import clip_ratio
 from adamite.core.plan import Plan
+from adamite.core.skips import SkipAlarm
 from adamite.core.tasks import State
 from adamite.ops import Array
 from adamite.rules import Rule
@@ -17,15 +18,16 @@ from adamite.rules import Rule
 class Stepper:
     """Steps groups of parameters. What it reports may be tensors that are still on a device."""
 
-    def __init__(self, host: Host, rule: type[Rule]) -> None:
+    def __init__(self, host: Host, rule: type[Rule], lock: Any = None) -> None:
         self.host, self.rule = host, rule
-        self.lock = RLock()
+        self.lock = lock or forks.new_lock()
         self.plan: Plan | None = None
         self.norm: Array = None
         self.skipped: Array = False
         self.skipped_count: Array = 0
         self.taken = 0
         self.averaging = False
+        self._alarm = SkipAlarm(host)
 
     def __reduce__(self) -> tuple[Any, ...]:
         counts = {"skipped_count": int(self.skipped_count), "taken": self.taken}
@@ -36,9 +38,15 @@ class Stepper:
         groups: Sequence[Group],
         state: State,
         gradients_of: Callable[[list[Array]], list[Array]],
+        before_planning: Callable[[], Sequence[Any]] = tuple,
         scale: Array = 1.0,
     ) -> None:
-        """`gradients_of` gives a new list. `scale` multiplies them, and NaN skips the step."""
+        """`gradients_of` gives a new list. `scale` multiplies them, and NaN skips the step.
+
+        `before_planning` brings the groups up to date, and gives the plan's `containers`.
+        """
+        if forks.waiting:
+            forks.give_way()
         with self.lock:
             if self.averaging:
                 raise RuntimeError("cannot step inside `averaged()`: the weights are swapped out")
@@ -48,24 +56,29 @@ class Stepper:
                     gradients = gradients_of(plan.parameters)
                     held = plan.bind(state, gradients)
                 if not plan or held is None:
-                    self.plan = None
-                    plan = self.plan = Plan(self.host, self.rule, groups, state, gradients_of)
+                    self.plan, containers = None, before_planning()
+                    plan = Plan(self.host, self.rule, groups, state, gradients_of, containers)
+                    self.plan = plan if plan.reusable else None
                     gradients = gradients_of(plan.parameters)
                     if (held := plan.bind(state, gradients)) is None:
                         raise RuntimeError("the parameters or their state changed during a step")
                 if plan.measures:
                     scale = self._clipped(plan, scale)
                 self._update(plan, gradients, scale)
+                if plan.measures:
+                    self._alarm.note(self.skipped_count, plan.members, gradients)
             finally:
                 for batch in plan.batches if plan else ():
                     batch.release()
 
     def _clipped(self, plan: Plan, scale: Array) -> Array:
-        host, limit = self.host, plan.settings.max_grad_norm or inf
+        host, limit = self.host, plan.limit
         norm = self.norm = plan.norm() * scale
         if isinstance(norm, float):
-            return scale * min(clip_ratio(limit, norm), 1.0) if norm < inf else nan
-        if limit < inf:
+            return scale * min(clip_ratio(float(limit), norm), 1.0) if norm < inf else nan
+        if not isinstance(limit, float):
+            limit = host.beside(limit.reshape(()), norm)
+        if not isinstance(limit, float) or limit < inf:
             scale = scale * host.minimum(clip_ratio(limit, norm), 1.0)
         return scale + 0 * norm
 

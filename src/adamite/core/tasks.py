@@ -1,7 +1,7 @@
 """Turns parameters into the engines' tasks. State changes only once all input has passed."""
 
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from adamite.core import twins
 from adamite.core.groups import Group, Member
 from adamite.core.host import Host
 from adamite.core.options import Settings
-from adamite.core.overlap import check_disjoint, check_distinct, extents, lie_apart
+from adamite.core.overlap import check_distinct, extents, lie_apart, sharing
 from adamite.core.state import Keeper
 from adamite.engines.memory import Task, View
 from adamite.ops import Array
@@ -25,6 +25,7 @@ class Place(NamedTuple):
     engine: str
     device: str
     scope: Hashable
+    turn: int = 0  # weights that share memory step one after another
 
 
 @dataclass(slots=True)
@@ -46,12 +47,12 @@ def make_tasks(
     members: Sequence[Member],
     state: State,
     gradients: Sequence[Array],
-) -> dict[Place, list[Task]]:
-    """Tasks for the parameters that have a gradient now, or have had one."""
+) -> tuple[dict[Place, list[Task]], list[Any]]:
+    """Tasks for the parameters that have a gradient now, or have had one; and each one's state."""
     keys = [host.key(parameter, name) for _, parameter, name in members]
     entries = [state.get(key, _NO_STATE) for key in keys]
     checked = _check(host, groups, settings, members, entries, gradients)
-    _check_overlap(host, checked)
+    checked = _in_turns(checked, _check_overlap(host, checked))
 
     # People rely on state being in the order of the parameters, as it is in torch.optim.
     lacking = (each for each in checked if each.keeper.has_state and not each.entries[0])
@@ -61,7 +62,7 @@ def make_tasks(
     for each in checked:
         task = _task(each, [entries[index] for index in each.indices], settings)
         tasks.setdefault(each.place, []).append(task)
-    return tasks
+    return dict(sorted(tasks.items(), key=lambda pair: pair[0].turn)), entries
 
 
 def _check(
@@ -79,7 +80,7 @@ def _check(
         if gradient is None and not entry:
             continue
         try:
-            keeper = Keeper.of(host, parameter, name, groups[group], settings[group])
+            keeper = Keeper.of(host, parameter, name, groups[group], settings[group], entry)
             views = {"weight": keeper.view} | keeper.check(entry)
         except (TypeError, ValueError):
             if gradient is None:
@@ -88,7 +89,7 @@ def _check(
         if gradient is not None:
             host.gradient(gradient, parameter, name)
         for key in keeper.program.scalars:
-            if host.is_scalar(entry.get(key), parameter):
+            if host.scalar_dtype(entry.get(key), parameter) == keeper.program.scalar_dtype(key):
                 views[key] = host.view(entry[key], name)
         engine = host.engine(parameter, settings[group])
         place = Place(engine, keeper.view.device, host.scope(parameter))
@@ -97,7 +98,9 @@ def _check(
     return checked
 
 
-def _check_overlap(host: Host, checked: Sequence[_Checked]) -> None:
+def _check_overlap(host: Host, checked: Sequence[_Checked]) -> dict[int, int]:
+    """Refuse state that shares memory. Returns a turn for each weight that follows another."""
+
     def label(name: str, key: str) -> str:
         return name if key == "weight" else f"{key!r} of {name}"
 
@@ -107,15 +110,44 @@ def _check_overlap(host: Host, checked: Sequence[_Checked]) -> None:
             check_distinct(label(each.keeper.name, key), view)
         weights = [parameter for _, parameter, _ in each.members]
         placed.append((each.views, twins.addresses(host, each.views, weights, each.entries)))
-    if not lie_apart(extents(placed)):
-        check_disjoint(
-            [
-                (label(name, key), view._replace(address=address))
-                for each, (views, addresses) in zip(checked, placed, strict=True)
-                for (*_, name), row in zip(each.members, addresses.tolist(), strict=True)
-                for (key, view), address in zip(views.items(), row, strict=True)
-            ]
+    if lie_apart(extents(placed)):
+        return {}
+    arrays = sorted(
+        (index, key, name, view._replace(address=address))
+        for each, (views, addresses) in zip(checked, placed, strict=True)
+        for index, (*_, name), row in zip(
+            each.indices, each.members, addresses.tolist(), strict=True
         )
+        for (key, view), address in zip(views.items(), row, strict=True)
+    )
+    turns: dict[int, int] = {}
+    for earlier, later in sorted(sharing([view for *_, view in arrays])):
+        (a, a_key, a_name, _), (b, b_key, b_name, _) = arrays[earlier], arrays[later]
+        if {a_key, b_key} != {"weight"}:
+            raise ValueError(
+                f"{label(a_name, a_key)} and {label(b_name, b_key)} overlap in memory. "
+                "Give each its own"
+            )
+        turns[b] = max(turns.get(b, 0), turns.get(a, 0) + 1)
+    return turns
+
+
+def _in_turns(checked: list[_Checked], turns: Mapping[int, int]) -> list[_Checked]:
+    if not turns:
+        return checked
+    parts = []
+    for each in checked:
+        for turn in sorted({turns.get(index, 0) for index in each.indices}):
+            some = [k for k, index in enumerate(each.indices) if turns.get(index, 0) == turn]
+            indices, members = [each.indices[k] for k in some], [each.members[k] for k in some]
+            entries = [each.entries[k] for k in some]
+            _, parameter, name = members[0]
+            view = each.keeper.host.parameter(parameter, name)
+            keeper = replace(each.keeper, name=name, parameter=parameter, view=view)
+            parts.append(
+                _Checked(indices, members, entries, keeper, each.place._replace(turn=turn), {})
+            )
+    return parts
 
 
 def _task(checked: _Checked, entries: list[Any], settings: Sequence[Settings]) -> Task:
@@ -128,11 +160,13 @@ def _task(checked: _Checked, entries: list[Any], settings: Sequence[Settings]) -
     order, chosen = keeper.order(entries[0]), settings[groups[0]]
     views = keeper.views(entries[0], order)
     addresses = twins.addresses(keeper.host, views, weights, entries)
-    if "dim_order" in entries[0]:
-        entries = [keeper.arrays(entry, order) for entry in entries]
+    if checked.place.engine != "array":
+        for (key, view), present in zip(views.items(), addresses.min(0), strict=True):
+            if view.size and not present:
+                raise RuntimeError(f"{key!r} of {keeper.name} has no memory for a kernel to use")
     flags = chosen.lazy, chosen.differentiable, chosen.capturable
     described = keeper.program, views, addresses, checked.indices, groups, order
-    return Task(*described, *flags, weights, entries)
+    return Task(*described, *flags, weights)
 
 
 def _replace_contents(entry: dict[str, Any], new: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from adamite.core.host import Host
 from adamite.core.options import Settings, initial_values
 from adamite.core.state import Keeper
 from adamite.engines.memory import View
-from adamite.ops import Array
+from adamite.ops import FLOATS, Array
 
 Entry = Mapping[str, Any]
 
@@ -62,6 +62,9 @@ def find(
         sets[head].append(index)
 
     def reads_an_array(entry: Entry) -> bool:
+        residual = entry.get("residual")
+        if type(residual) in plain and host.dtype(residual) in FLOATS:
+            return True  # its values tell whose it is
         return any(type(entry.get(key)) in plain for key in _LABELS)
 
     return [
@@ -119,7 +122,7 @@ def conformed(keeper: Keeper, entries: Sequence[Entry], owned: Container[str]) -
     for key, value in new.items():
         if key in sources:
             columns[key] = host.filled_like(value, [entry[key] for entry in rest])
-        elif key in arrays and key in keeper.program.scalars:
+        elif key in arrays and (key in keeper.program.scalars or key in _LABELS):
             columns[key] = host.filled_like(value, [value] * len(rest))
         elif key in arrays:
             columns[key] = host.zeros_like(value, len(rest))

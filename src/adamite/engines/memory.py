@@ -96,7 +96,6 @@ class Task:
     differentiable: bool = False
     capturable: bool = False
     weights: Sequence[Array] = ()
-    states: Sequence[Mapping[str, Array]] = ()
 
 
 class Tables(NamedTuple):
@@ -110,8 +109,15 @@ class Tables(NamedTuple):
 class Batch(Protocol):
     """The tasks that one engine runs on one device."""
 
-    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
-        """Take the gradient of the first of these twins.
+    def bind(
+        self,
+        task: Task,
+        twins: slice,
+        gradient: Array,
+        layout: View | Sparse | None,
+        state: Mapping[str, Array],
+    ) -> bool:
+        """Take the gradient and the state of the first of these twins.
 
         True if from now on, for all of them, one with its layout need come only as an address.
         """

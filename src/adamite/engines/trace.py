@@ -49,6 +49,7 @@ class Node:
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __rrshift__ = _operator("shr", True)
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
@@ -89,9 +90,9 @@ class Tracer(Ops):
     def constant(self, value: float, dtype: str) -> Node:
         return self.node("constant", (), dtype, (float if "float" in dtype else int)(value))
 
-    def uniform(self, name: str) -> Node:
-        """A float64 input that holds for a whole call."""
-        return self.node("uniform", (), "float64", name)
+    def uniform(self, name: str, dtype: str = "float64") -> Node:
+        """An input that holds for a whole call, as float64."""
+        return self.cast(self.node("uniform", (), dtype, name), "float64")
 
     def load(self, operand: Operand) -> Node:
         dtype = operand.dtype if operand.dtype in ("float32", "float64") else "int32"
@@ -167,9 +168,10 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
 def trace_advance(program: Program) -> Graph:
     """Reads the scalars, the scale and the numbers. Gives the new scalars, then coefficients."""
     xp = Tracer()
-    scalars = {name: xp.uniform(name) for name in program.scalars}
+    scalars = {name: xp.uniform(name, program.scalar_dtype(name)) for name in program.scalars}
     numbers = {name: xp.uniform(name) for name in program.numbers}
     coefficients, new = program.advance(xp, numbers, scalars, xp.uniform("scale"))
+    new = {name: xp.cast(value, program.scalar_dtype(name)) for name, value in new.items()}
     outputs = new | {f"c.{name}": xp.cast(value, "float64") for name, value in coefficients.items()}
     return Graph((*scalars, "scale", *numbers), (), outputs)
 

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
 
-from adamite.formats.noise import Noise
+from adamite.formats.noise import NEAREST, Noise
 from adamite.ops import Array, Operand, Ops, Slot
 
 
@@ -31,22 +30,27 @@ class Format(ABC):
     ) -> tuple[Array, ...]:
         """The values of the slot's operands."""
 
-    def encode_slots(
-        self, xp: Ops, slots: tuple[Slot, ...], values: Mapping[str, Array], noise: Noise
-    ) -> dict[str, Array]:
-        stored: dict[str, Array] = {}
-        for index, slot in enumerate(slots):
-            bound = slot.bounded_by and values[slot.bounded_by.name]
-            parts = self.encode(xp, slot, values[slot.name], bound, noise.stream(index + 1))
-            stored.update(zip((part.name for part in self.operands(slot)), parts, strict=True))
-        return stored
+
+def encode_slots(
+    xp: Ops, formats: Mapping[Slot, Format], values: Mapping[str, Array], noise: Noise
+) -> dict[str, Array]:
+    """The value of each operand that holds these slots."""
+    stored: dict[str, Array] = {}
+    for index, (slot, format) in enumerate(formats.items()):
+        bound = slot.bounded_by and values[slot.bounded_by.name]
+        # A maximum would keep each rounding up, and undo each rounding down.
+        rounding = NEAREST if slot.role == "maximum" else noise.stream(index + 1)
+        parts = format.encode(xp, slot, values[slot.name], bound, rounding)
+        stored.update(zip((part.name for part in format.operands(slot)), parts, strict=True))
+    return stored
 
 
 def decode_slots(
     xp: Ops, formats: Mapping[Slot, Format], stored: Mapping[str, Array], dtype: str
 ) -> dict[str, Array]:
     """The value of each slot, as `dtype`."""
-    values: dict[Any, Array] = {}
+    values: dict[str, Array] = {}
     for slot, format in formats.items():
-        values[slot] = format.decode(xp, slot, stored, values.get(slot.bounded_by))
-    return {slot.name: xp.cast(value, dtype) for slot, value in values.items()}
+        bound = slot.bounded_by and values.get(slot.bounded_by.name)
+        values[slot.name] = format.decode(xp, slot, stored, bound)
+    return {name: xp.cast(value, dtype) for name, value in values.items()}

@@ -18,7 +18,7 @@ CODES = "_codes"
 _OCTAVE = 23  # float32's bits of mantissa
 _SMALLEST_NORMAL = 1 << _OCTAVE
 _LARGEST = 253 << _OCTAVE  # 2^126, so that 254 codes span any range, and none is infinite
-_LARGEST_RATIO = 64.0  # Adam's own stays under 8 with the default betas
+_LARGEST_RATIO = 512.0  # Adam's own stays under 8 with the default betas, and 73 at β2 = 0.99999
 _TOP_CODE, _TOP_SIGNED_CODE = 255, 127
 _FRACTION = 24  # bits below a signed code, while it is rounded
 
@@ -32,13 +32,16 @@ class Blocks(Format):
     one outlier does not stretch the scale of the others.
     """
 
+    fraction: bool = False  # a second byte divides each step of the log scale into 256
+
     resolution = 2.0**-5
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
         scales = ["top", "unit"] if slot.signed else ["top", "high", "low"]
         scales = scales[1:] if slot.bounded_by else scales
+        dtype = "int8" if slot.signed else "int16" if self.fraction else "uint8"
         return (
-            Operand(slot.name + CODES, "int8" if slot.signed else "uint8"),
+            Operand(slot.name + CODES, dtype),
             *(Operand(f"{slot.name}_{scale}", "float32", per_block=True) for scale in scales),
         )
 
@@ -53,7 +56,7 @@ class Blocks(Format):
                 abs(codes) == _TOP_SIGNED_CODE, outlier, xp.cast(codes, "float32") * unit
             )
         top, high, low = (xp.bitcast(scale, "int32") for scale in scales)
-        bits = xp.where(codes == _TOP_CODE, top, _Grid(xp, high, low).bits(codes))
+        bits = xp.where(codes == _TOP_CODE, top, _Grid(xp, high, low, self.fraction).bits(codes))
         return xp.bitcast(xp.where(codes == 0, 0, bits), "float32")
 
     def encode(
@@ -86,7 +89,8 @@ class Blocks(Format):
         # Here zero wraps round, to be the largest.
         low = xp.block_min(bits + ~SIGN)
         low = xp.where(low < 0, xp.minimum(low - ~SIGN, high), 0)
-        codes = xp.where(bits == top, _TOP_CODE, _Grid(xp, high, low).codes(bits, noise))
+        codes = _Grid(xp, high, low, self.fraction).codes(bits, noise)
+        codes = xp.where(bits == top, _TOP_CODE, codes)
         scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
         return xp.where(bits == 0, 0, codes), *scales
 
@@ -139,10 +143,12 @@ class _Grid:
     They are floats with a short mantissa, which makes stochastic rounding between them exactly
     unbiased. Codes that the range leaves over lengthen the mantissa near `high`, so weights
     whose gradients died long ago cost the live ones little precision.
+
+    A `fraction` is kept in the byte above the code, so a cast from 8 bits keeps the value.
     """
 
-    def __init__(self, xp: Ops, high: Array, low: Array) -> None:
-        self._xp = xp
+    def __init__(self, xp: Ops, high: Array, low: Array, fraction: bool) -> None:
+        self._xp, self._fraction = xp, fraction
         pitch = xp.cast(high - low, "float32") * (1 / (_TOP_CODE - 4))
         # Past about 16 octaves, a third of the codes or more go to the top of the range.
         wide = pitch >= 2.0**19
@@ -158,11 +164,16 @@ class _Grid:
         self._knee_code = knee - first + 1
 
     def bits(self, codes: Array) -> Array:
-        steps = codes - self._knee_code
-        return self._knee + (steps << self._xp.where(steps < 0, self._coarse, self._fine))
+        steps = (codes & 255 if self._fraction else codes) - self._knee_code
+        shift = self._xp.where(steps < 0, self._coarse, self._fine)
+        bits = self._knee + (steps << shift)
+        return bits + ((((codes >> 8) & 255) << shift) >> 8) if self._fraction else bits
 
     def codes(self, bits: Array, noise: Noise) -> Array:
         rise = bits - self._knee
         rise = self._xp.where(rise > 0, rise << (self._coarse - self._fine), rise)
-        draw = noise.bits(_OCTAVE) >> (_OCTAVE - self._coarse)
-        return self._knee_code + ((rise + draw) >> self._coarse)
+        shift = self._coarse - 8 if self._fraction else self._coarse
+        steps = (rise + (noise.bits(_OCTAVE) >> (_OCTAVE - shift))) >> shift
+        if self._fraction:
+            return (self._knee_code + (steps >> 8)) | (steps << 8)
+        return self._knee_code + steps

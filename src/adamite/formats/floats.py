@@ -18,11 +18,10 @@ class Floats(Format):
     dtype: str
     # Flushing subnormals would cut the derivative at zero, so differentiable steps do not.
     flush: bool = True
-    signed_dtype: str | None = None  # for the signed slots, if it differs: optax's `mu_dtype`
 
     @property
     def stochastic(self) -> bool:  # type: ignore[override]
-        return self.dtype in HALF or self.signed_dtype in HALF
+        return self.dtype in HALF
 
     @property
     def largest(self) -> float:  # type: ignore[override]
@@ -32,22 +31,21 @@ class Floats(Format):
     def resolution(self) -> float:
         return _RESOLUTION[self.dtype]
 
-    def _dtype(self, slot: Slot) -> str:
-        return (slot.signed and self.signed_dtype) or self.dtype
-
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
-        return (Operand(slot.name, self._dtype(slot)),)
+        return (Operand(slot.name, self.dtype),)
 
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array:
-        return widen(xp, stored[slot.name], self._dtype(slot))
+        value = widen(xp, stored[slot.name], self.dtype)
+        # torch.optim lets a square overflow, and an average of infinity would become NaN.
+        return xp.minimum(value, self.largest**2) if slot.squared else value
 
     def encode(
         self, xp: Ops, slot: Slot, value: Array, bound: Array, noise: Noise
     ) -> tuple[Array, ...]:
-        wide = self._dtype(slot) == "float64"
+        wide = self.dtype == "float64"
         value = xp.cast(value, "float64" if wide else "float32")
         # A decaying average would stick at the smallest subnormal, where CPUs are slow.
         size, normal = value if slot.squared else abs(value), 2.0**-1022 if wide else 2.0**-126
-        if self._dtype(slot) in HALF:
-            return HALF[self._dtype(slot)].encode(xp, value, noise, rounds=size >= normal)[:1]
+        if self.dtype in HALF:
+            return HALF[self.dtype].encode(xp, value, noise, rounds=size >= normal)[:1]
         return (xp.where(size < normal, 0.0, value) if self.flush else value,)

@@ -1,12 +1,14 @@
 """Optimizer state as a flat mapping of arrays, which `np.savez` and `np.load` keep whole."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adamite.core import options
+from adamite.core.atomic import replace_state
 from adamite.core.groups import Group, members
 from adamite.core.state import FORMAT_VERSION, Keeper, check_version
 from adamite.core.stepper import Stepper
@@ -30,15 +32,14 @@ def save(
     for path, _, parameter, key in _parameters(groups):
         flat[f"{path}/shape"] = np.array(parameter.shape, np.int64)
         for name, value in state.get(key, {}).items():
-            if name != "format_version":
-                flat[f"{path}/{name}"] = np.array(value) if copy else np.asarray(value)
+            flat[f"{path}/{name}"] = np.array(value) if copy else np.asarray(value)
     # The list of keys tells a parameter that has no state from one whose state was lost.
     flat["contents"] = np.frombuffer("\0".join(flat).encode(), np.uint8)
     return flat
 
 
 def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[str, Any]) -> None:
-    """Reads one parameter's arrays at a time, first to check them all, then to keep them."""
+    """Reads one parameter's arrays at a time, and takes none until all have passed."""
     present = set(flat)
     for key in ("format_version", "contents"):
         if key not in present:
@@ -66,16 +67,18 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
         return {name: np.asarray(flat[f"{path}/{name}"]) for name in names[path] if name != "shape"}
 
     settings = [options.read(stepper.rule, group)[0] for group in groups]
-    keepers = {}
+    new = {}
     for path, index, parameter, key in parameters:
         if (shape := tuple(flat[f"{path}/shape"].tolist())) != parameter.shape:
             raise ValueError(f"{key} has shape {parameter.shape}, but was saved with shape {shape}")
-        keepers[path] = Keeper.of(stepper.host, parameter, key, groups[index], settings[index])
-        keepers[path].check(entry(path), complete=True)
+        if saved := entry(path):
+            keeper = Keeper.of(
+                stepper.host, parameter, key, groups[index], settings[index], saved, True
+            )
+            keeper.check(saved)
+            keeper.check_values([saved], [key])
+            owned = {name for name, array in saved.items() if array is state.get(key, {}).get(name)}
+            new[key] = keeper.conform(saved, owned)
 
-    stepper.plan, stepper.taken = None, steps
-    for path, keeper in keepers.items():
-        own, saved = state.pop(keeper.name, {}), entry(path)
-        if saved:
-            owned = {name for name, array in saved.items() if array is own.get(name)}
-            state[keeper.name] = keeper.conform(saved, owned)
+    stepper.plan = None
+    replace_state(state, new, partial(setattr, stepper, "taken", steps))

@@ -151,10 +151,19 @@ class NumpyHost(Host):
     def scalar(self, value: Array, parameter: Array) -> Array:
         return np.array(np.asarray(value).item(), np.float64)
 
-    def is_scalar(self, value: object, parameter: Array) -> bool:
-        if not isinstance(value, np.ndarray):
-            return False
-        return value.dtype == np.float64 and value.ndim == 0 and value.flags.writeable
+    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+        if not isinstance(value, np.ndarray) or value.size != 1 or not value.flags.writeable:
+            return None
+        return _name(value.dtype) if value.dtype.isnative and value.flags.aligned else None
+
+    def integers(self, values: Sequence[int]) -> Array:
+        return np.array(values, np.int64)
+
+    def any_negative(self, arrays: Sequence[Array]) -> bool:
+        def values(x: Array) -> Array:
+            return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == np.uint16 else x
+
+        return not all(values(self.real(x)).min(initial=0) >= 0 for x in arrays)
 
     def copy(self, x: Array) -> Array:
         return np.array(x)

@@ -17,14 +17,19 @@ class Group:
 
 
 def leaves(
-    nest: Any, path: tuple[Any, ...] = (), groups: tuple[Group, ...] = ()
+    nest: Any, path: tuple[Any, ...] = (), groups: tuple[Group, ...] = (), found: Any = None
 ) -> Iterator[tuple[str, Any, tuple[Group, ...]]]:
-    """The name, value and enclosing groups of each leaf."""
+    """The name, value and enclosing groups of each leaf.
+
+    Containers in which a leaf could be replaced are appended to the list `found`.
+    """
+    if found is not None and isinstance(nest, Group | Mapping | list):
+        found.append(vars(nest) if isinstance(nest, Group) else nest)
     if isinstance(nest, Group):
-        yield from leaves(nest.params, path, (*groups, nest))
+        yield from leaves(nest.params, path, (*groups, nest), found)
     elif isinstance(nest, Mapping | list | tuple):
         for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from leaves(child, (*path, key), groups)
+            yield from leaves(child, (*path, key), groups, found)
     else:
         yield _name(path), nest, groups
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from adamite.engines.cpu import worker
 from adamite.engines.cpu.batch import WORTH_A_SLEEPING_THREAD, CpuBatch
-from adamite.engines.cpu.native import address_of, compiled
+from adamite.engines.cpu.native import address_of, compiled, keep_for_ever
 from adamite.engines.memory import Tables, Task, View
 from adamite.ops import BLOCK, ITEMSIZE, Array
 from adamite.optax import handler
@@ -47,6 +47,7 @@ def _register() -> bool:
     _GLOBALS["work"] = compiled(worker.work).address
     _GLOBALS["help"] = compiled(handler.help_out).address
     _GLOBALS["bad_api"], _GLOBALS["bad_call"] = map(ctypes.addressof, (_BAD_API, _BAD_CALL))
+    keep_for_ever(_GLOBALS, _BAD_API, _BAD_CALL)
     capsule = jax.ffi.pycapsule(compiled(handler.handle).call)
     jax.ffi.register_ffi_target(_TARGET, capsule, platform="cpu")
     return True
@@ -194,6 +195,7 @@ class _Recipe:
         record["most_threads"] = max(sum(p.size for p in parts) // WORTH_A_SLEEPING_THREAD, 1)
         record["key"], record["next"] = self.key, _GLOBALS["recipes"]
         _GLOBALS["recipes"] = address_of(record)
+        keep_for_ever(self)  # a queued call may run while the interpreter shuts down
 
     def _stand_in(
         self, is_result: bool, index: int, length: int, offset: int, used: int, dtype: str

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from adamite.formats.base import encode_slots
 from adamite.formats.blocks import scale_shape
 from adamite.formats.floats import Floats
 from adamite.ops import BLOCK, HALVES, Array, Operand, Ops
@@ -62,7 +63,7 @@ def real(x: Array) -> Array:
 
 
 def _like(x: Array, model: Array) -> Array:
-    x = lax.complex(x[..., 0], x[..., 1]) if jnp.iscomplexobj(model) else x
+    x = lax.complex(x[..., 0], x[..., 1]) if model.dtype.kind == "c" else x
     return x.astype(model.dtype)
 
 
@@ -112,7 +113,7 @@ def initial_state(program: Program, weight: Array, initial: Arrays) -> dict[str,
     if initial:
         frame, zeros = _Frame(program, weight.shape), jnp.zeros_like(weight, program.precision)
         values = {slot.name: frame.lanes(zeros + initial.get(slot.name, 0)) for slot in slots}
-        stored = program.format.encode_slots(XP, slots, values, noise_at(XP, frame.position(), 0))
+        stored = encode_slots(XP, program.slots, values, noise_at(XP, frame.position(), 0))
         state |= {
             o.name: frame.unload(stored[o.name], o) for o in program.state if o.name in stored
         }
@@ -151,10 +152,17 @@ def update(
         for x in (gradient, weight)
     )
     descent, slots = program.descend(xp, coefficients, w, g, old)
-    noise = noise_at(xp, frame.position(), coefficients["step"])
-    new = program.format.encode_slots(xp, program.rule.slots, slots, noise)
+    noise = noise_at(xp, frame.position(), coefficients["step"], program.restarts)
+    new = encode_slots(xp, program.slots, slots, noise)
     stored = {o.name: frame.unload(new[o.name], o) for o in program.state if o.name in new}
-    return _like(frame.unlanes(-descent), gradient), {**state, **stored}
+    model = jax.ShapeDtypeStruct((), _update_dtype(program, gradient))
+    return _like(frame.unlanes(-descent), model), {**state, **stored}
+
+
+def _update_dtype(program: Program, gradient: Array) -> Array:
+    """As in optax, where the gradient is promoted by the moments and weights that it meets."""
+    met = [program.weight] if program.formats or program.decay else []
+    return jnp.result_type(gradient.dtype, *met)
 
 
 def unrounded(
@@ -173,10 +181,10 @@ def unrounded(
     def widened(x: Array) -> Array:
         return x if x is None or jnp.iscomplexobj(x) else x.astype(wide)
 
-    plain = replace(
-        program, format=Floats(wide, False), weight=wide, gradient=wide, residual_bits=0
-    )
+    formats = (Floats(wide, False),) * len(program.formats)
+    plain = replace(program, formats=formats, weight=wide, gradient=wide, residual_bits=0)
     slots = {slot.name: widened(state[slot.name]) for slot in program.rule.slots}
     first, new = run(plain, coefficients, widened(gradient), widened(weight), slots)
     narrowed = {name: x.astype(state[name].dtype) for name, x in new.items()}
-    return first.astype((weight if run is step else gradient).dtype), {**state, **narrowed}
+    dtype = weight.dtype if run is step else _update_dtype(program, gradient)
+    return first.astype(dtype), {**state, **narrowed}

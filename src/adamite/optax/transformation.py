@@ -1,7 +1,7 @@
 """Turns a rule into an optax transformation that can also take a whole step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import optax
 
 from adamite.core import options
-from adamite.formats.blocks import Blocks, has_codes, scale_shape
+from adamite.formats.base import Format
+from adamite.formats.blocks import scale_shape
+from adamite.formats.choice import format_for, found_in
 from adamite.formats.floats import Floats
+from adamite.formats.noise import restarts_for
 from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import ffi, leaf
 from adamite.optax.pieces import Pieces, on_joined
-from adamite.program import Program, hyperparameters, state_format
+from adamite.program import Program, hyperparameters
 from adamite.rules import Rule
 
 Tree = Any
@@ -43,11 +46,11 @@ def transformation(
     mask: Any = None,
 ) -> Transformation:
     """`numbers` may be traced, or schedules. `signed_dtype` is optax's `mu_dtype`."""
-    numbers = {name: value for name, value in numbers.items() if value is not None}
+    # Without a rate, optax leaves it and the change of sign to a later link of the chain.
+    numbers = {"lr": -1.0} | {name: value for name, value in numbers.items() if value is not None}
     for name, value in numbers.items():
         if isinstance(value, int | float):
-            # optax takes a negative learning rate to mean ascent.
-            options.number(name, abs(value) if name == "lr" else value)
+            options.number(name, value, False, rule.corrected_by)
     if signed_dtype is not None:
         signed_dtype = jax.dtypes.canonicalize_dtype(signed_dtype).name
         if signed_dtype not in FLOATS or state_bits is not None:
@@ -77,12 +80,14 @@ class _Optimizer:
         for path, weight in paths:
             weight = jnp.asarray(weight)
             dtype = _dtype(weight, path)
-            format = state_format(dtype, weight.size, bits)
-            if isinstance(format, Floats):
-                format = Floats(format.dtype, False, self.signed_dtype)
-            program = Program(
-                self.rule, format, dtype, dtype, None, residual_bits * (dtype in HALVES)
+            formats = tuple(
+                Floats(self.signed_dtype, False)
+                if self.signed_dtype and slot.signed
+                else format_for(slot, dtype, weight.size, bits, flush=False)
+                for slot in self.rule.slots
             )
+            kept = residual_bits * (dtype in HALVES)
+            program = Program(self.rule, formats, dtype, dtype, None, kept)
             states.append(leaf.initial_state(program, weight, initial))
         names = {name for state in states for name in state} or {s.name for s in self.rule.slots}
         return State(jnp.zeros((), "int32"), _gather(tree, sorted(names), states))
@@ -141,17 +146,18 @@ class _Optimizer:
         self, path: Any, decays: bool, gradient: Array, weight: Array, state: Mapping[str, Array]
     ) -> Program:
         """The formats are read from the state, which `inject_hyperparams` cannot make abstract."""
-        dtype, slots = _dtype(gradient if weight is None else weight, path), self.rule.slots
-        if has_codes(state):
-            format: Any = Blocks()
-        else:
-            stored = {
-                slot.signed: state[slot.name].dtype.name for slot in slots if slot.name in state
-            }
-            format = Floats(stored.get(False, stored.get(True, dtype)), False, stored.get(True))
+        dtypes = {name: x.dtype.name for name, x in state.items()}
+        formats = tuple(found_in(dtypes, s, False) or Floats("float32") for s in self.rule.slots)
+        dtype = _dtype(gradient if weight is None else weight, path)
+        if weight is None and "residual" not in state:
+            dtype = jnp.result_type(dtype, *self._likely_weights(formats)).name
         kept = 8 * state["residual"].dtype.itemsize if "residual" in state else 0
         decay: Any = "decoupled" if decays else None
-        program = Program(self.rule, format, dtype, _dtype(gradient, path), decay, kept)
+        program = Program(self.rule, formats, dtype, _dtype(gradient, path), decay, kept)
+        if program.stochastic:
+            program = replace(
+                program, restarts=restarts_for(options.slowest_decay(self.numbers), False)
+            )
 
         shape = gradient.shape + (2,) * _is_complex(gradient)
         wanted: dict[str, Any] = {
@@ -167,6 +173,18 @@ class _Optimizer:
                 f"needs {wanted}, but comes with {found}"
             )
         return program
+
+    def _likely_weights(self, formats: Sequence[Format]) -> list[str]:
+        """Without the parameters, only the state can tell that they are wider than the gradient."""
+        if self.storage["state_bits"] is not None:
+            return ["float32"] * bool(formats)
+        pairs = zip(self.rule.slots, formats, strict=True)
+        told = [
+            f
+            for slot, f in pairs
+            if slot.role != "maximised" and not (slot.signed and self.signed_dtype)
+        ]
+        return [f.dtype for f in told if isinstance(f, Floats) and f.dtype not in HALVES]
 
 
 def _is_zero(value: Any) -> bool:
@@ -219,7 +237,7 @@ def _differentiable(
     fastest: Any = partial(in_numpy, run)
     if run is leaf.step and ffi.usable() and not any(_is_complex(g) for g, *_ in leaves):
         fastest = partial(ffi.step, programs, fixed)
-    elif not any(p.format.stochastic or {p.weight, p.gradient} & {*HALVES} for p in programs):
+    elif not any(p.stochastic or p.gradient in HALVES for p in programs):
         return fastest(traced, count, leaves)
 
     def tangents(primals: Any, directions: Any) -> Any:

@@ -10,7 +10,7 @@ from adamite.rules.base import Rule, blend, quotient, squarable
 
 SECOND = Slot("exp_avg_sq", squared=True)
 FIRST = Slot("exp_avg", signed=True, bounded_by=SECOND)
-PEAK = Slot("max_exp_avg_sq", squared=True)
+PEAK = Slot("max_exp_avg_sq", squared=True, role="maximum")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Adam(Rule):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (SECOND, FIRST, PEAK) if self.amsgrad else (SECOND, FIRST)
+        return (SECOND._replace(role="maximised"), FIRST, PEAK) if self.amsgrad else (SECOND, FIRST)
 
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
         c = Values(rate1=1 - h.beta1, rate2=1 - h.beta2, eps=h.eps, eps_root=h.eps_root)
@@ -86,6 +86,7 @@ class NAdam(Adam):
     nesterov: bool = True
 
     numbers = (*Adam.numbers, "momentum_decay")
+    corrected_by = ("beta2",)
     scalars: ClassVar[Mapping[str, float]] = {"mu_product": 1.0}
 
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:

@@ -17,6 +17,7 @@ class Adamax(Rule):
     """
 
     numbers = ("beta1", "beta2", "eps")
+    corrected_by = ("beta1",)
 
     @property
     def slots(self) -> tuple[Slot, ...]:

@@ -30,10 +30,16 @@ class Rule(ABC):
     may_lack_count: ClassVar[bool] = False
     """Whether a whole checkpoint can come without step counts."""
 
+    corrected_by: ClassVar[tuple[str, ...]] = ("beta1", "beta2")
+    """The rates for which a bias correction would divide by zero at 1."""
+
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """The rule for a group of options, named as PyTorch names them."""
         return cls()
+
+    def check_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse a constructor's arguments that make no sense together."""
 
     @property
     def counts_steps(self) -> bool:
@@ -52,8 +58,8 @@ class Rule(ABC):
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         """What to subtract from the weight. Advances `s`.
 
-        `c` also has two facts about the storage: `c.largest`, the largest value whose square
-        it holds, and `c.resolution`, its relative precision.
+        `c` also has two facts about the first slot's storage: `c.largest`, the largest value
+        whose square it holds, and `c.resolution`, its relative precision.
         """
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:

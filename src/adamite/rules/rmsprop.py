@@ -30,11 +30,12 @@ class RMSprop(Rule):
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
-        return cls(centered=bool(options["centered"]), momentum=bool(options["momentum"] != 0))
+        return cls(centered=bool(options["centered"]), momentum=bool(options["momentum"] > 0))
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (SQUARE,) + (MEAN,) * self.centered + (VELOCITY,) * self.momentum
+        moments = [slot._replace(role="subtracted") for slot in (SQUARE, MEAN)]
+        return (*(moments if self.centered else [SQUARE]), *[VELOCITY] * self.momentum)
 
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
         c = Values(rate=1 - h.alpha, eps=h.eps, eps_root=h.eps_root, momentum=h.momentum, lr=h.lr)

@@ -26,9 +26,11 @@ class SGD(Rule):
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         momentum, dampened = (bool(options[name] != 0) for name in ("momentum", "dampening"))
-        if options["nesterov"] and (dampened or not momentum):
-            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         return cls(momentum, momentum and dampened, bool(options["nesterov"]))
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        if self.nesterov and (self.dampened or not self.momentum):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 
     @property
     def counts_steps(self) -> bool:

@@ -10,15 +10,14 @@ import numpy as np
 from adamite.core.options import number
 from adamite.numpy import family
 from adamite.numpy.optimizer import Optimizer, Rate
+from adamite.scipy.confirm import Confirmation
 from adamite.scipy.objective import Objective, read_bounds, shuffled_batches
 from adamite.scipy.search import Minibatches, Search
-from adamite.scipy.walker import Walker
+from adamite.scipy.walker import NEVER, Walker
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
-_GTOL = 1e-5
-_NEVER = -1.0  # a tolerance that nothing meets
 _NOT_FOR_FITTING = ("ema_decay", "lazy", "skip_nonfinite", "state_bits", "residual_bits")
 _RULES = {
     name.lower(): cls
@@ -82,10 +81,13 @@ def minimize(
             "one batch cannot show convergence: a data set allows only gtol, which is tested on "
             "all of it after each epoch, and a stream allows no tolerance"
         )
-    gtol = _GTOL if gtol is None else number("gtol", gtol)
-    xtol = _NEVER if xtol is None else number("xtol", xtol)
-    walker = Walker(optimizer, limits, _NEVER if minibatches else gtol, xtol)
+    given = {"gtol": gtol, "xtol": xtol, "ftol": ftol}
+    tolerances = {name: float(number(name, x)) for name, x in given.items() if x is not None}
     objective = Objective(fun, jac, args, start.shape, limits)
+    sign = -1.0 if optimizer.defaults.get("maximize") else 1.0
+    confirmation = Confirmation(objective, limits, x.copy(), sign, **tolerances)
+    gtol = NEVER if minibatches else confirmation.gtol
+    walker = Walker(optimizer, limits, gtol, tolerances.get("xtol", NEVER))
 
     def result(search: Search, **more: Any) -> "OptimizeResult":
         x, gradient = (array.reshape(start.shape).copy() for array in (search.x, search.gradient))
@@ -97,8 +99,7 @@ def minimize(
             walker,
             x,
             int(maxiter),
-            gtol,
-            None if ftol is None else number("ftol", ftol),
+            confirmation,
             lr if callable(lr) else None,
             minibatches,
             callback and _in_its_convention(callback, result),

@@ -11,6 +11,7 @@ from numba.extending import is_jitted
 
 from adamite.core import options
 from adamite.scipy import walker as walk
+from adamite.scipy.confirm import Confirmation
 from adamite.scipy.objective import Objective, Point
 
 _PYTHON_STRETCH = 256
@@ -56,8 +57,7 @@ class Search:
     walker: walk.Walker
     x: Point
     maxiter: int
-    gtol: float
-    ftol: float | None
+    confirmation: Confirmation
     schedule: Any
     batches: Minibatches | None
     callback: Callable[["Search"], None] | None
@@ -68,6 +68,8 @@ class Search:
     gradient: Point = field(init=False)
     _stride: int = 1
     _moved: bool = False
+    _tests_from: int = 0  # after a false alarm, the tests rest until this step
+    _rest: int = 1
 
     def run(self) -> Ending:
         self.gradient = np.full_like(self.x, np.nan)
@@ -103,12 +105,20 @@ class Search:
     def _stretch(self) -> Ending | None:
         batches, objective = self.batches, self.objective
         if self.nit >= self.maxiter:
-            return SMALL_GRADIENT if not batches and self._is_flat(self.gradient) else OUT_OF_STEPS
+            flat = not batches and self._is_flat(self.gradient)
+            return (flat and self._confirmed(SMALL_GRADIENT)) or OUT_OF_STEPS
         function = objective.fun if objective.jac is True else objective.jac
-        watched = self.callback or self.ftol is not None or (batches and self.history is not None)
+        watched = (
+            self.callback
+            or self.confirmation.ftol is not None
+            or (batches and self.history is not None)
+        )
         compiled = is_jitted(function) and not batches and not watched
         count = 1 if watched else self.maxiter if compiled else _PYTHON_STRETCH
         count = min(count, self.maxiter - self.nit, len(self.walker.path) - 1)
+        self.walker.testing = self.nit >= self._tests_from
+        if not self.walker.testing:
+            count = min(count, self._tests_from - self.nit)
         if batches and batches.epoch:
             count = min(count, batches.epoch - self.nit % batches.epoch)
         if self.schedule:
@@ -127,23 +137,40 @@ class Search:
                 self.callback(self)
             except StopIteration:
                 return CALLED_OFF
+        if ending in (SMALL_GRADIENT, SMALL_STEP):
+            return self._confirmed(ending)
         return ending or self._converged(before)
 
     def _converged(self, before: float) -> Ending | None:
-        if self.ftol is not None and self._moved:
+        ftol = self.confirmation.ftol
+        if ftol is not None and self._moved and self.walker.testing:
             size = max(abs(before), abs(self.value), 1.0)
-            if abs(before - self.value) <= self.ftol * size:
-                return SMALL_CHANGE
+            if abs(before - self.value) <= ftol * size:
+                return self._confirmed(SMALL_CHANGE)
         if self.batches and self.batches.epoch and self.nit % self.batches.epoch == 0:
             batch = self.objective.args[0]
             self.objective.use(self.batches.data)
-            flat = self._is_flat(self.objective.gradient(self.x))
+            flat = self.walker.testing and self._is_flat(self.objective.gradient(self.x))
+            ending = self._confirmed(SMALL_GRADIENT) if flat else None
             self.objective.use(batch)
-            return SMALL_GRADIENT if flat else None
+            return ending
         return None
 
+    def _confirmed(self, ending: Ending) -> Ending | None:
+        """A test that is met may still be far from a solution. If so, the run goes on."""
+        check = self.confirmation
+        if not isfinite(self.value):
+            return BAD_VALUE
+        if ending is SMALL_GRADIENT:
+            holds = check.small_gradient(self.x, self._is_flat)
+        else:
+            holds = check.small_step(self.x) if ending is SMALL_STEP else check.small_change(self.x)
+        if not holds:
+            self._tests_from, self._rest = self.nit + self._rest, self._rest + 1 + self._rest // 4
+        return ending if holds else None
+
     def _is_flat(self, gradient: Point) -> bool:
-        return self.walker.is_flat(gradient, self.gtol)
+        return self.walker.is_flat(gradient, self.confirmation.gtol)
 
     def _fill_rates(self, count: int) -> None:
         rates = self.walker.rates[:count]
@@ -151,8 +178,9 @@ class Search:
             walk.fill_rates(self.schedule, rates, self.nit)
         else:
             rates[:] = [self.schedule(step) for step in range(self.nit, self.nit + count)]
-        options.number("lr", float(rates.min()))
-        options.number("lr", float(rates.max()))
+        # A schedule that ends at zero may round to just below it.
+        options.number("lr", float(rates.min()) + 1e-9 * abs(float(rates.max())) + 1e-15)
+        options.number("lr", abs(float(rates.max())))
 
     def _next_batch(self) -> bool:
         for batch in self.batches.stream if self.batches else ():

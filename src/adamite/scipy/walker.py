@@ -26,6 +26,8 @@ from adamite.numpy.optimizer import Optimizer
 from adamite.scipy.objective import Point
 
 GOING, SMALL_GRADIENT, SMALL_STEP, BAD_GRADIENT, BAD_STEP, WRONG_SIZE = range(6)
+NEVER = -1.0
+"""A tolerance that nothing meets."""
 
 _WALK = struct(
     "index size bounded padded path rates lower upper gradient weight "
@@ -49,7 +51,7 @@ class Walker:
         settings, numbers = options.read(optimizer.rule, group)
         # Whole vectors spare the kernel its slower path for a tail.
         weight, gradient = HOST.zeros((2, -(-size // _LANES) * _LANES), "float64", (0, 1), None)
-        keeper = Keeper.of(HOST, weight, "x0", group, settings)
+        keeper = Keeper.of(HOST, weight, "x0", group, settings, {})
         program, state = keeper.program, keeper.conform({}, {})
         arrays = state | {"weight": weight, "gradient": gradient}
 
@@ -75,8 +77,8 @@ class Walker:
         self._record["advance"] = kernels.advance(program)
         self._record["step"] = kernels.step(program, _LANES)
         self._record["bounded"] = np.isfinite(bounds).any()
-        self._record["gtol"], self._record["xtol"] = gtol, xtol
-        self._record["max_grad_norm"] = settings.max_grad_norm or np.inf
+        self._tolerances, self.testing = (gtol, xtol), True
+        self._record["max_grad_norm"] = options.norm_limit(group) or np.inf
         self._address, self._native = address_of(self._record), compiled(_iterate)
         self._words = self._record.view(np.int64).data
         self.iterate = self._native.with_argument(self._address)
@@ -85,6 +87,16 @@ class Walker:
     @property
     def index(self) -> int:
         return self._words[0]
+
+    @property
+    def testing(self) -> bool:
+        """Whether a small gradient or step stops it."""
+        return self._testing
+
+    @testing.setter
+    def testing(self, on: bool) -> None:
+        self._testing = on
+        self._record["gtol"], self._record["xtol"] = self._tolerances if on else (NEVER, NEVER)
 
     def restart(self, point: Point) -> None:
         self.path[0] = self._arrays["weight"][: len(point)] = point

@@ -1,6 +1,13 @@
-"""Drop-in replacements for the optimizers of torch.optim."""
+"""Drop-in replacements for the optimizers of torch.optim. Every other name is torch.optim's own."""
+
+import sys
+from typing import Any
+
+import torch.optim
+from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from adamite.core.options import beta_from_half_life
+from adamite.torch.base import RuleOptimizer
 from adamite.torch.family import (
     SGD,
     Adagrad,
@@ -13,7 +20,6 @@ from adamite.torch.family import (
     RMSprop,
     SparseAdam,
 )
-from adamite.torch.optimizer import Optimizer
 
 __all__ = [
     "SGD",
@@ -26,6 +32,24 @@ __all__ = [
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "RuleOptimizer",
     "SparseAdam",
     "beta_from_half_life",
+    "lr_scheduler",
+    "swa_utils",
 ]
+__all__ += sorted(set(torch.optim.__all__) - set(__all__))
+
+# For `from adamite.torch.lr_scheduler import ...`.
+for _name in ("lr_scheduler", "swa_utils", "optimizer"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[f"torch.optim.{_name}"]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(torch.optim, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

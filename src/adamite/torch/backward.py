@@ -9,39 +9,44 @@ from torch import Tensor
 
 from adamite.core import options
 from adamite.core.groups import Group, members
-from adamite.core.overlap import check_disjoint
+from adamite.core.overlap import sharing
 from adamite.core.stepper import Stepper
 from adamite.torch import sharded
 from adamite.torch.host import HOST, gradients_of
 
 if TYPE_CHECKING:
-    from adamite.torch.optimizer import Optimizer
+    from adamite.torch.base import RuleOptimizer
 
 
 class StepInBackward:
     """What `Optimizer.step_in_backward` returns."""
 
-    def __init__(self, optimizer: "Optimizer", micro_batches: int) -> None:
+    def __init__(self, optimizer: "RuleOptimizer", micro_batches: int) -> None:
         if type(micro_batches) is not int or micro_batches < 1:
             raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
         self._micro_batches = micro_batches
         self._arrivals: Counter[int] = Counter()
-        self._alone: dict[int, tuple[Stepper, list[Tensor], dict[Tensor, Any]]] = {}
+        self._alone: dict[int, tuple[Stepper, list[Tensor]]] = {}
         self._hooks: list[Any] = []
         # Parameters outlive an optimizer, and must not keep it stepping.
         self._optimizer = weakref.ref(optimizer)
         weakref.finalize(optimizer, _remove, self._hooks)
         self.attach(optimizer)
 
-    def attach(self, optimizer: "Optimizer") -> None:
+    def attach(self, optimizer: "RuleOptimizer") -> None:
         """Hook the parameters that the optimizer has now."""
+        optimizer._update_groups()
         groups = optimizer.param_groups
         for group in groups:
             _check_group(group)
         trained = [(name, p) for _, p, name in members(groups) if p.requires_grad]
         for name, parameter in trained:
             _check_reduced(parameter, name)
-        check_disjoint([(name, HOST.parameter(parameter, name)) for name, parameter in trained])
+        for first, second in sharing([HOST.parameter(p, name) for name, p in trained]):
+            raise ValueError(
+                f"{trained[first][0]} and {trained[second][0]} overlap in memory, so one would "
+                "change while backward still needs the other. Use step()"
+            )
 
         _remove(self._hooks)
         self._alone.clear()
@@ -60,9 +65,6 @@ class StepInBackward:
     def restart(self) -> None:
         """Count micro-batches from zero."""
         self._arrivals.clear()
-
-    def forget_plans(self) -> None:
-        self._alone.clear()
 
     def _gradient_ready(self, index: int, position: int, parameter: Tensor) -> None:
         optimizer = self._optimizer()
@@ -85,12 +87,13 @@ class StepInBackward:
         _check_group(group)
         _check_reduced(parameter, f"parameter {name!r}")
         if key not in self._alone:
-            self._alone[key] = Stepper(HOST, optimizer.rule), [parameter], {}
-        stepper, params, state = self._alone[key]
-        with optimizer._stepper.lock:
-            stepper.averaging = optimizer._stepper.averaging
-            state[parameter] = optimizer.state[parameter]
-            stepper.step([{**group, "params": params, "param_names": [name]}], state, gradients_of)
+            self._alone[key] = Stepper(HOST, optimizer.rule, optimizer._stepper.lock), [parameter]
+        if optimizer._rates.copies:
+            optimizer._rates.follow()
+        stepper, params = self._alone[key]
+        stepper.averaging = optimizer._stepper.averaging
+        alone = group | {"params": params, "param_names": [name]}
+        stepper.step([alone], {parameter: optimizer.state[parameter]}, gradients_of)
         parameter.grad = None
 
 

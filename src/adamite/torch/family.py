@@ -1,18 +1,18 @@
-"""The PyTorch optimizers. Signatures, defaults and state keys are those of torch.optim."""
+"""The PyTorch optimizers. Each is a subclass of torch.optim's, with its arguments and state."""
 
 from typing import Unpack
 
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
 from adamite import rules
 from adamite.core.options import Options
-from adamite.torch.optimizer import Optimizer
+from adamite.torch.base import RuleOptimizer
 
 Betas = tuple[float | Tensor, float | Tensor]
 
 
-class Adam(Optimizer):
+class Adam(RuleOptimizer, optim.Adam):
     """Adam. With `amsgrad`, it divides by the largest v so far."""
 
     rule = rules.Adam
@@ -37,7 +37,7 @@ class Adam(Optimizer):
         super().__init__(params, locals())
 
 
-class AdamW(Adam):
+class AdamW(Adam, optim.AdamW):
     """Adam with decoupled decay: each step also takes lr·weight_decay·w from w."""
 
     fixed = ("decoupled_weight_decay",)
@@ -58,10 +58,10 @@ class AdamW(Adam):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        Optimizer.__init__(self, params, locals() | {"decoupled_weight_decay": True})
+        RuleOptimizer.__init__(self, params, locals() | {"decoupled_weight_decay": True})
 
 
-class Adamax(Optimizer):
+class Adamax(RuleOptimizer, optim.Adamax):
     """Adam with a decaying maximum of |g| in place of √v."""
 
     rule = rules.Adamax
@@ -83,7 +83,7 @@ class Adamax(Optimizer):
         super().__init__(params, locals())
 
 
-class NAdam(Optimizer):
+class NAdam(RuleOptimizer, optim.NAdam):
     """Adam with Nesterov momentum."""
 
     rule = rules.NAdam
@@ -107,7 +107,7 @@ class NAdam(Optimizer):
         super().__init__(params, locals())
 
 
-class RAdam(Optimizer):
+class RAdam(RuleOptimizer, optim.RAdam):
     """Rectified Adam, which warms up by itself."""
 
     rule = rules.RAdam
@@ -130,7 +130,7 @@ class RAdam(Optimizer):
         super().__init__(params, locals())
 
 
-class Adopt(Optimizer):
+class Adopt(RuleOptimizer):
     """ADOPT, which converges for any β2. Its first step only measures the gradient."""
 
     rule = rules.Adopt
@@ -152,7 +152,7 @@ class Adopt(Optimizer):
         super().__init__(params, locals())
 
 
-class Adagrad(Optimizer):
+class Adagrad(RuleOptimizer, optim.Adagrad):
     """AdaGrad: divides by the root of the sum of all squared gradients."""
 
     rule = rules.Adagrad
@@ -183,7 +183,7 @@ class Adagrad(Optimizer):
                     value.share_memory_()
 
 
-class RMSprop(Optimizer):
+class RMSprop(RuleOptimizer, optim.RMSprop):
     """RMSprop: divides by the root of a running mean of squared gradients."""
 
     rule = rules.RMSprop
@@ -206,7 +206,7 @@ class RMSprop(Optimizer):
         super().__init__(params, locals())
 
 
-class SGD(Optimizer):
+class SGD(RuleOptimizer, optim.SGD):
     """Stochastic gradient descent, with optional momentum."""
 
     rule = rules.SGD
@@ -229,7 +229,7 @@ class SGD(Optimizer):
         super().__init__(params, locals())
 
 
-class SparseAdam(Optimizer):
+class SparseAdam(RuleOptimizer, optim.SparseAdam):
     """Lazy Adam: a sparse gradient moves only its own entries."""
 
     rule = rules.SparseAdam

@@ -1,8 +1,9 @@
 """torch tensors, as the shared code needs them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +18,37 @@ from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
 from adamite.ops import FLOATS, Array
 from adamite.torch import sharded
-from adamite.torch.ops import TorchOps, has_float64, real_name
+from adamite.torch.ops import TorchOps, has_float64, is_intercepted, real_name
 from adamite.torch.reader import reader
+
+_WORTH_JOINING = 2**20  # elements, in tensors for which one call each would cost more
 
 
 def _has_memory(x: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes that its strides point at."""
-    plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x)
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not (x.is_cpu or x.is_cuda):
+        return False
+    return torch._C._has_storage(x) and not torch._is_functional_tensor(x)
+
+
+def _is_opaque(x: Tensor) -> bool:
+    """Whether a tensor may offer only elementwise arithmetic. A fake one offers everything."""
+    x = sharded.local(x)
+    wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return (wrapper and not hasattr(x, "fake_mode")) or x.layout != torch.strided
+
+
+def _usable(new: Tensor, parameter: Tensor) -> Tensor:
+    if (
+        not _has_memory(new)
+        and _has_memory(sharded.local(parameter))
+        and new.device == parameter.device
+    ):
+        raise RuntimeError(
+            "cannot create state for real parameters inside a torch.func transform or "
+            "FakeTensorMode, as it would not outlive them. Step outside it"
+        )
+    return new
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +111,10 @@ class TorchHost(TorchOps, Host):
             if gradient.is_conj() or gradient.is_neg():
                 gradient = gradient.resolve_conj().resolve_neg()
             self.view(gradient, f"the gradient of {name}")
+            if _is_opaque(gradient) and _has_memory(parameter):
+                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(
+                    gradient.detach()
+                )
             self.check_placement(gradient, parameter, f"the gradient of {name}")
             return gradient
         if not gradient.is_sparse:
@@ -126,11 +154,15 @@ class TorchHost(TorchOps, Host):
         return Sparse(indices, np.from_dlpack(values))
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        return self.empty(shape, dtype, order, like).zero_()
+        x = self.empty(shape, dtype, order, like)
+        return x if _is_opaque(x) else x.zero_()
 
     def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        if _is_opaque(like) and not like.is_complex():
+            # A subclass decides what its state is, as it does under torch.optim.
+            return torch.zeros_like(sharded.local(like), dtype=getattr(torch, dtype))
         x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
-        return _on_huge_pages([x])[0]
+        return _on_huge_pages([_usable(x, like)])[0]
 
     def zeros_like(self, model: Array, count: int) -> list[Array]:
         arrays = _on_huge_pages([torch.empty_like(model) for _ in range(count)])
@@ -150,12 +182,48 @@ class TorchHost(TorchOps, Host):
     def scalar(self, value: Array, parameter: Array) -> Array:
         # float32, as torch.optim has it, stops counting at 2^24.
         result = self.number(value, parameter)
-        return result.detach().clone() if isinstance(value, Tensor) else result
+        return _usable(result.detach().clone() if isinstance(value, Tensor) else result, parameter)
 
-    def is_scalar(self, value: object, parameter: Array) -> bool:
-        if not isinstance(value, Tensor) or value.dtype != torch.float64 or value.dim():
+    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+        if not isinstance(value, Tensor) or value.numel() != 1 or value.requires_grad:
+            return None
+        placed = value.device == parameter.device if has_float64(parameter) else value.is_cpu
+        usable = placed and (_has_memory(value) or not _has_memory(sharded.local(parameter)))
+        return self.dtype(value) if usable and not value.is_complex() else None
+
+    def integers(self, values: Sequence[int]) -> Array:
+        return torch.tensor(values, device="cpu")
+
+    def any_negative(self, arrays: Sequence[Array]) -> bool:
+        if (
+            not self.can_fetch(arrays[0])
+            or _is_opaque(arrays[0])
+            or not self.real(arrays[0]).numel()
+        ):
             return False
-        return value.device == parameter.device if has_float64(parameter) else value.is_cpu
+        if len(arrays) > 1 and arrays[0].numel() * len(arrays) < _WORTH_JOINING:
+            arrays = [torch.stack(list(arrays))]
+        return not all(self.real(x).amin() >= 0 for x in arrays)
+
+    def can_fetch(self, x: Array) -> bool:
+        fake = isinstance(x, Tensor) and (x.is_meta or hasattr(x, "fake_mode"))
+        return not (fake or self.capturing() or is_intercepted())
+
+    def fetch(self, x: Array) -> Callable[[], Any]:
+        if not isinstance(x, Tensor):
+            return super().fetch(x)
+        copy = x.to("cpu", non_blocking=True, copy=True)
+        if x.is_cpu:
+            return copy.tolist
+        done = torch.Event(x.device)
+        done.record(torch.accelerator.current_stream(x.device))
+        return lambda: copy.tolist() if done.query() else None
+
+    def non_finite(self, gradients: Sequence[Array]) -> Array:
+        values = (g._values() if g.is_sparse else sharded.local(g) for g in gradients)
+        flags = [~x.isfinite().all() for x in values]
+        device = next((flag.device for flag in flags if not flag.is_cpu), "cpu")
+        return torch.stack([x.to(device, non_blocking=True) for x in flags]) if flags else []
 
     def assign(self, parameter: Array, values: Array) -> None:
         with torch.no_grad():
@@ -164,7 +232,7 @@ class TorchHost(TorchOps, Host):
     def engine(self, parameter: Array, settings: Settings) -> str:
         if settings.differentiable and sharded.is_distributed(parameter):
             raise ValueError("differentiable=True does not work on DTensors")
-        if settings.differentiable or not _has_memory(sharded.local(parameter)):
+        if settings.differentiable or is_intercepted() or not _has_memory(sharded.local(parameter)):
             return "array"
         return "cpu" if parameter.is_cpu else "triton" if _has_triton() else "array"
 
@@ -186,6 +254,8 @@ class TorchHost(TorchOps, Host):
         return sharded.spread(x, parameter) if sharded.is_distributed(parameter) else x
 
     def keeps_blocks_whole(self, parameter: Array) -> bool:
+        if _is_opaque(parameter):
+            return False
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
     def check_placement(self, x: Array, parameter: Array, name: str) -> None:
@@ -200,8 +270,6 @@ class TorchHost(TorchOps, Host):
         return sharded.scope(parameter)
 
     def norm_joiner(self, parameters: Sequence[Array]) -> NormJoiner:
-        if any(hasattr(parameter, "_fsdp_flattened") for parameter in parameters):
-            sharded.refuse_partial_norm("FullyShardedDataParallel")
         if any(map(sharded.is_distributed, parameters)):
             return sharded.GlobalNorm(self, parameters)
         return super().norm_joiner(parameters)
@@ -214,9 +282,9 @@ class _AutogradAwareBatch(ArrayBatch):
         with torch.set_grad_enabled(any(task.differentiable for task, *_ in self._bound)):
             return super().norm()
 
-    def _step(self, task: Task, twin: int, gradient: Array, scale: Array) -> None:
+    def _step(self, task: Task, twin: int, state: Any, gradient: Array, scale: Array) -> None:
         with torch.set_grad_enabled(task.differentiable):
-            super()._step(task, twin, gradient, scale)
+            super()._step(task, twin, state, gradient, scale)
 
 
 HOST = TorchHost()

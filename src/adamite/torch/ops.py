@@ -6,11 +6,18 @@ from math import hypot
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from adamite.engines.array import ArrayOps
 from adamite.engines.memory import Dims
 from adamite.ops import Array
 from adamite.torch.sharded import local
+
+_dispatch_modes, _function_modes = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._len_torch_function_stack,
+)
+_transformed, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
@@ -25,6 +32,16 @@ def has_float64(x: Tensor) -> bool:
     return x.is_cpu or x.is_cuda
 
 
+def is_intercepted() -> bool:
+    """Whether a tracer, transform or dispatch mode must see each operation."""
+    return bool(
+        _dispatch_modes()
+        or _transformed()
+        or _tracing()
+        or (_function_modes() and get_proxy_mode())
+    )
+
+
 class TorchOps(ArrayOps):
     def sqrt(self, x: Array) -> Array:
         return torch.sqrt(x)
@@ -33,7 +50,8 @@ class TorchOps(ArrayOps):
         return torch.where(condition, a, b)
 
     def cast(self, x: Array, dtype: str) -> Array:
-        return torch.as_tensor(x).to(getattr(torch, dtype))
+        x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
+        return x.to(getattr(torch, dtype))
 
     def bitcast(self, x: Array, dtype: str) -> Array:
         return x.view(getattr(torch, dtype))
@@ -73,6 +91,7 @@ class TorchOps(ArrayOps):
             if value.dim() or value.device != device:
                 value = value.reshape(()).to(device)
             return value.double()
+        value = float(value.item() if hasattr(value, "item") else value)
         return torch.full((), value, dtype=torch.float64, device=device)
 
     def capturing(self) -> bool:
@@ -107,8 +126,8 @@ class TorchOps(ArrayOps):
         return self.number((x / peak).square().sum().sqrt(), x) * self.number(peak, x)
 
     def must_stay_tensor(self, x: Tensor) -> bool:
-        """Whether reading a scalar would wait for a device, or cut a derivative."""
-        return x.requires_grad or not x.is_cpu
+        """Whether reading a scalar would wait for a device, or cut a derivative or a trace."""
+        return x.requires_grad or not x.is_cpu or is_intercepted()
 
     def hypot(self, norms: Sequence[Array]) -> Array:
         kept = [x for x in norms if isinstance(x, Tensor) and self.must_stay_tensor(x)]

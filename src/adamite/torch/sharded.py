@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from inspect import currentframe
 from typing import Any
 
 import torch
@@ -104,18 +103,3 @@ class GlobalNorm:
                     squares[index] /= group.size()
             dist.all_reduce(squares, group=group)
         return xp.hypot([squares.sum().sqrt()])
-
-
-def built_by_zero() -> bool:
-    """Whether ZeroRedundancyOptimizer is the caller. It leaves no other sign."""
-    frame = currentframe()
-    while frame and not frame.f_globals.get("__name__", "").endswith(".zero_redundancy_optimizer"):
-        frame = frame.f_back
-    return frame is not None
-
-
-def refuse_partial_norm(wrapper: str) -> None:
-    raise ValueError(
-        f"max_grad_norm and skip_nonfinite need every gradient, but under {wrapper} this "
-        "optimizer sees one rank's part. Clip before the step, or shard with FSDP2"
-    )

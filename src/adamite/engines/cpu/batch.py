@@ -72,6 +72,7 @@ class CpuBatch:
         rows["operand_count"] = each_row([len(program.operands) for program in programs])
         rows["scalars"] = rows["operands"] + 8 * rows["operand_count"]
         rows["scalar_count"] = each_row([len(program.scalars) for program in programs])
+        rows["alone"] = each_row([bool(program.scalar_dtypes) for program in programs])
         rows["coefficients"] = row_addresses(self._coefficients)
         rows["advance"] = each_row([kernels.advance(program) for program in programs])
 
@@ -89,7 +90,14 @@ class CpuBatch:
         self._words = job.view(np.int64).data
         self._scale: Any = job["scale"].data
 
-    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
+    def bind(
+        self,
+        task: Task,
+        twins: slice,
+        gradient: Array,
+        layout: View | Sparse | None,
+        state: object = None,
+    ) -> bool:
         assert layout is not None
         if isinstance(layout, Sparse):
             self._bind_sparse(task, twins.start, layout)

@@ -122,7 +122,7 @@ def _emit_advance(b: Any, graph: Graph, table: Any, scale: Any, numbers: Any, ou
     split = graph.uniforms.index("scale")
     cells = {"scale": word_at(b, scale, 0, real)}
     for k, name in enumerate(graph.uniforms[:split]):
-        cells[name] = word_at(b, b.load(word_at(b, table, k)), 0, real)
+        cells[name] = word_at(b, b.load(word_at(b, table, k)), 0, TYPES[graph.outputs[name].dtype])
     for k, name in enumerate(graph.uniforms[split + 1 :]):
         cells[name] = word_at(b, numbers, k, real)
     for k, name in enumerate(list(graph.outputs)[split:]):

@@ -1,6 +1,7 @@
 """Compiles functions of 64-bit words with Numba, and gives them access to raw memory."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -21,6 +22,7 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from adamite.engines.cpu.cache import verified_cache
 from adamite.engines.cpu.instructions import call_llvm, scratch
 
 WORD = ir.IntType(64)
@@ -48,6 +50,12 @@ def _compiler_enabled() -> Iterator[None]:
             numba.config.DISABLE_JIT = disabled
 
 
+def keep_for_ever(*items: object) -> None:
+    """For what compiled code may still be using when the interpreter frees its modules."""
+    for item in items:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
 class Native:
     """A compiled function whose arguments and result are int64."""
 
@@ -62,9 +70,11 @@ class Native:
         signature = types.int64(*[types.int64] * arity)
         with _compiler_enabled():
             try:
-                self._code = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+                with verified_cache(named):
+                    self._code = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
             except (RuntimeError, OSError):  # no cache folder can be written
                 self._code = numba.cfunc(signature, **_OPTIONS)(named)
+        keep_for_ever(self._code)
         self.address: int = self._code.address
         words = [ctypes.c_int64] * (arity + 1)
         self.call: Callable[..., int] = ctypes.CFUNCTYPE(*words)(self.address)
@@ -87,9 +97,12 @@ def target_features() -> str:
 @cache
 def _toolchain() -> str:
     package = Path(__file__).parents[2]
-    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    paths = sorted(package.rglob("*.py"))
+    sources = b"".join(path.read_bytes() for path in paths)
     target = numba.config.CPU_NAME, target_features(), llvm.get_host_cpu_name()
-    return repr((sha256(sources).hexdigest(), numba.__version__, target))
+    # Numba also goes by the times of files, and would rewrite an entry behind its checksum.
+    times = [path.stat().st_mtime_ns for path in paths]
+    return repr((sha256(sources).hexdigest(), times, sys.version, numba.__version__, target))
 
 
 def struct(words: str, floats: str = "") -> np.dtype[np.void]:

@@ -84,8 +84,13 @@ def list_size(items: int) -> int:
 
 
 @helper
+def list_items(items: int) -> int:
+    return word(items + _HEAD + 8)
+
+
+@helper
 def list_item(items: int, index: int) -> int:
-    return word(word(items + _HEAD + 8) + 8 * index)  # PyList_GET_ITEM
+    return word(list_items(items) + 8 * index)  # PyList_GET_ITEM
 
 
 @helper

@@ -15,6 +15,7 @@ from adamite.engines.cpu.native import (
     call,
     compiled,
     exchange,
+    keep_for_ever,
     offset_of,
     record,
     struct,
@@ -46,7 +47,7 @@ class Pool:
         self._seats, self._count = np.zeros(os.cpu_count() or 1, _SEAT), 0
         self._seats["acquire"] = c_address(ctypes.pythonapi.PyThread_acquire_lock)
         self._seats["release"] = c_address(ctypes.pythonapi.PyThread_release_lock)
-        _api("Py_IncRef", id(self._seats))  # the threads outlive the interpreter
+        keep_for_ever(self._seats)
         self._address, self._growing = address_of(self._seats), Lock()
         self._run = compiled(_run).call
 

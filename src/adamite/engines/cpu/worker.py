@@ -26,9 +26,12 @@ JOB = struct(
 
 ROW = struct(
     "gradient operands operand_count scalars scalar_count numbers coefficients uniforms "
-    "advance step squares walk layout"
+    "advance step squares walk layout alone"
 )
-"""One tensor. `gradient` is where its address is kept: zero there means that it has none."""
+"""One tensor. `gradient` is where its address is kept: zero there means that it has none.
+
+A row is `alone` if some of its scalars are not float64.
+"""
 
 PIECE = struct("row first count")
 """A run of one tensor's elements. A share is a run of pieces."""
@@ -55,7 +58,8 @@ def _prepare(job: Any, scale: int) -> None:
         # Neighbours are mostly at the same step, and can share the powers that it takes.
         cells = pointer(row.scalars, np.int64)
         same = have_last and row.advance == last.advance and row.numbers == last.numbers
-        for k in range(row.scalar_count):
+        same &= row.alone == 0
+        for k in range(row.scalar_count if row.alone == 0 else 0):
             value = pointer(cells[k], np.int64)[0]
             same &= value == before[k]
             before[k] = value

@@ -92,11 +92,13 @@ class TritonBatch:
             with self._on_device():
                 self._write_words()  # a kernel cannot be loaded during capture
 
-    def bind(self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None) -> bool:
+    def bind(
+        self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None, state: Any
+    ) -> bool:
         xp, index = self._xp, task.indices[twins.start]
         if index not in self._twins or (layout is None and task.lazy):
             self._tables.gradients[index] = 0
-            return self._rest.bind(task, twins, gradient, layout)
+            return self._rest.bind(task, twins, gradient, layout, state)
         in_place = isinstance(layout, View) and layout.permuted(task.order).contiguous
         if not in_place:
             gradient = xp.flat(xp.densified(gradient, False)["gradient"], task.order).contiguous()

@@ -157,8 +157,8 @@ def advance(graph: Graph, operand_count: int) -> str:
     ]
     cells = {"scale": "scales"}
     for k, name in enumerate(graph.uniforms[:split]):
-        column = HEADER - 1 + operand_count + k
-        lines.append(f"s{k} = tl.load(row + {column}).to(tl.pointer_type(tl.float64))")
+        column, dtype = HEADER - 1 + operand_count + k, graph.outputs[name].dtype
+        lines.append(f"s{k} = tl.load(row + {column}).to(tl.pointer_type(tl.{dtype}))")
         cells[name] = f"s{k}"
     for k, name in enumerate(graph.uniforms[split + 1 :]):
         cells[name] = f"numbers + tl.load(row + 3) + {k}"

@@ -1,6 +1,6 @@
 """The base class of the PyTorch optimizers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from inspect import signature
 from typing import Any, ClassVar
@@ -15,17 +15,19 @@ from torch.optim.optimizer import (
 )
 
 from adamite.core import options, twins
-from adamite.core.groups import members
+from adamite.core.groups import Member, members
 from adamite.core.optimizer import Shared
 from adamite.core.stepper import Stepper
-from adamite.torch import checkpoint, sharded
+from adamite.torch import checkpoint, partitions, sharded, sparse_weights
 from adamite.torch.backward import StepInBackward
-from adamite.torch.host import HOST, gradients_of
+from adamite.torch.host import HOST
+from adamite.torch.ops import is_intercepted
+from adamite.torch.rates import SharedRates
 
 _profiling = torch._C._autograd._profiler_enabled
 
 
-class Optimizer(Shared, torch.optim.Optimizer):
+class RuleOptimizer(Shared, torch.optim.Optimizer):
     """A `torch.optim.Optimizer` whose step is one fused pass over all its tensors."""
 
     fixed: ClassVar[tuple[str, ...]] = ()
@@ -33,7 +35,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         defaults = options.defaults_from(arguments)
-        options.read(self.rule, defaults)
+        options.read(self.rule, defaults, strict=True)
         if defaults.get("fused"):
             if defaults["differentiable"]:
                 raise RuntimeError("`fused` does not support `differentiable`")
@@ -41,28 +43,40 @@ class Optimizer(Shared, torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             self._step_supports_amp_scaling = True
         self._stepper = Stepper(HOST, self.rule)
-        self._in_backward: StepInBackward | None = None
-        self._partitioned = sharded.built_by_zero()
+        self._start(partitions.calling_wrapper())
         torch.optim.Optimizer.__init__(self, params, defaults)
 
+    def _start(self, wrapper: str | None) -> None:
+        self._in_backward: StepInBackward | None = None
+        self._built_by, self._rates = wrapper, SharedRates()
+        self._given: list[list[int]] = []
+        self._sparse_weights: list[Member] = []
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_stepper", "_partitioned", "_step_supports_amp_scaling")
-        kept = {name: value for name, value in vars(self).items() if name in own}
-        return super().__getstate__() | kept | {"_in_backward": None}
+        own = ("_stepper", "_built_by", "_rates", "_step_supports_amp_scaling")
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stepper" in state:
+            self._start(None)
+            self._given = [list(map(id, group["params"])) for group in state["param_groups"]]
         had_key = "differentiable" in state.get("defaults", getattr(self, "defaults", {}))
-        super().__setstate__(state)
+        # torch's own classes would convert the state here.
+        torch.optim.Optimizer.__setstate__(self, state)
         if not had_key:
             del self.defaults["differentiable"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            group = self.defaults | param_group
-            if len(param_group) > 1:  # the defaults alone have been checked
+            own = options.without_configs({k: v for k, v in param_group.items() if k != "params"})
+            group = self.defaults | own
+            if own:  # the defaults alone have been checked
                 options.read(self.rule, group)
-            self._check_partition(group)
-            options.check_agreement([*self.param_groups[:1], group])
+            if self._built_by and options.norm_limit(group) is not None:
+                partitions.refuse(self._built_by)
+            if self.param_groups:
+                options.check_agreement([self.param_groups[0], group])
+            param_group.update(own)
         super().add_param_group(param_group)
         if self._in_backward:
             try:
@@ -70,10 +84,26 @@ class Optimizer(Shared, torch.optim.Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
+        self._rates.separate(param_group, self.param_groups[:-1])
+        if sharded.several_ranks():
+            self._given.append(list(map(id, param_group["params"])))
 
-    def _check_partition(self, group: Mapping[str, Any]) -> None:
-        if self._partitioned and any(group.get(name) for name in options.GLOBAL):
-            sharded.refuse_partial_norm("ZeroRedundancyOptimizer")
+    def _before_planning(self) -> Sequence[Any]:
+        self._update_groups()
+        if any(options.norm_limit(group) is not None for group in self.param_groups):
+            parameters = [p for group in self.param_groups for p in group["params"]]
+            given = set().union(*self._given) if self._given else set(map(id, parameters))
+            if wrapper := self._built_by or partitions.wrapper_of(parameters, given):
+                partitions.refuse(wrapper)
+        if isinstance(self, torch.optim.SGD):
+            self._sparse_weights = sparse_weights.find(self.param_groups)
+            sparse_weights.check(self._sparse_weights, self.param_groups)
+        return ()
+
+    def _gradients_of(self, parameters: list[Tensor]) -> list[Tensor | None]:
+        if self._sparse_weights:
+            return [None if sparse_weights.is_sparse(p) else p.grad for p in parameters]
+        return [parameter.grad for parameter in parameters]
 
     def step_in_backward(self, micro_batches: int = 1) -> StepInBackward:
         """From now on, step each parameter during backward, and free its gradient.
@@ -104,7 +134,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or _profiling()
-        ) and type(self).step is Optimizer.step:
+        ) and type(self).step is RuleOptimizer.step:
             return _observed_step(self, *args, **kwargs)
         return self._step(*args, **kwargs)
 
@@ -113,12 +143,18 @@ class Optimizer(Shared, torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _update(self) -> None:
-        if self._partitioned:
-            self._check_partition(self.param_groups[0])
+        if self._rates.copies:
+            self._rates.follow()
+        if is_intercepted():
+            self._stepper.plan = None  # its kernels would write unseen
         if HOST.capturing():
             self._check_capture()
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
-        self._stepper.step(self.param_groups, self.state, gradients_of, scale)
+        self._stepper.step(
+            self.param_groups, self.state, self._gradients_of, self._before_planning, scale
+        )
+        if self._sparse_weights:
+            sparse_weights.step(self._sparse_weights, self.param_groups, self.state)
         if self._in_backward:
             self._in_backward.restart()
 
@@ -137,7 +173,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
                     f"a CUDA graph would not replay {name}: it is on {parameter.device}"
                 )
             # A graph would zero new state on every replay.
-            if not self.state.get(parameter) and self._keeper(index, parameter, name).has_state:
+            if not self.state.get(parameter) and self._keeper(index, parameter, name, {}).has_state:
                 raise RuntimeError(
                     f"{name} has no state yet: take one ordinary step before capturing"
                 )
@@ -170,29 +206,41 @@ class Optimizer(Shared, torch.optim.Optimizer):
         With `portable=True` it is decoded to what torch.optim can load: moments of at least
         32 bits, and no residuals or averages.
         """
+        if self._rates.copies:
+            self._rates.follow()
         # A distributed checkpoint expects state for every trained parameter, or for none.
-        filled = bool(self.state) and sharded.several_ranks()
-        if not portable and not filled:
-            return super().state_dict()
+        filled = bool(self.state) and checkpoint.is_distributed()
+        result = (
+            self._converted_state_dict(portable, filled)
+            if portable or filled
+            else super().state_dict()
+        )
+        for group in result.get("param_groups", ()):
+            options.make_plain(group, skip="params")
+            for name in (*options.STORAGE, "ema_decay") if portable else ():
+                group.pop(name, None)
+        return result
+
+    def _converted_state_dict(self, portable: bool, filled: bool) -> StateDict:
         with self._stepper.lock, torch.no_grad():
+            self._update_groups()
             live, saved = self.state, copy(self.state)
             for index, parameter, name in members(self.param_groups):
+                if sparse_weights.is_sparse(parameter):
+                    continue
                 entry = live.get(parameter)
                 if not entry and filled and parameter.requires_grad:
-                    entry = saved[parameter] = self._keeper(index, parameter, name).conform({}, {})
+                    entry = self._keeper(index, parameter, name, {}).conform({}, {})
+                    saved[parameter] = entry
                 if entry and portable:
-                    keeper = self._keeper(index, parameter, name)
+                    keeper = self._keeper(index, parameter, name, entry)
                     keeper.check(entry)
                     saved[parameter] = keeper.portable(entry)
             try:
                 self.state = saved
-                result = super().state_dict()
+                return super().state_dict()
             finally:
                 self.state = live
-        for group in result["param_groups"] if portable else ():
-            for name in (*options.STORAGE, "ema_decay"):
-                group.pop(name, None)
-        return result
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -202,8 +250,7 @@ class Optimizer(Shared, torch.optim.Optimizer):
             if (replaced := before(self, state_dict)) is not None:
                 state_dict = replaced
         with self._stepper.lock:
-            if self._in_backward:
-                self._in_backward.forget_plans()
+            self._update_groups()
             checkpoint.load(self, state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -214,9 +261,9 @@ class Optimizer(Shared, torch.optim.Optimizer):
         settings = [options.read(self.rule, group)[0] for group in groups]
         entries = [self.state[parameter] for _, parameter, _ in listed]
         for indices in twins.find(HOST, groups, settings, listed, entries):
-            made = twins.conformed(self._keeper(*listed[indices[0]]), [{}] * len(indices), ())
+            made = twins.conformed(self._keeper(*listed[indices[0]], {}), [{}] * len(indices), ())
             for index, new in zip(indices, made, strict=True):
                 entries[index].update(new)
 
 
-_observed_step = torch.optim.Optimizer.profile_hook_step(Optimizer._step)
+_observed_step = torch.optim.Optimizer.profile_hook_step(RuleOptimizer._step)

@@ -1,0 +1,28 @@
+"""Which format a slot is to have, and which one saved state has."""
+
+from collections.abc import Mapping
+
+from adamite.formats.base import Format
+from adamite.formats.blocks import CODES, Blocks
+from adamite.formats.floats import Floats
+from adamite.ops import HALVES, Slot
+
+SMALLEST_FOR_BLOCKS = 4096
+"""Tensors with fewer elements gain little from 8 bits, and keep 32."""
+
+
+def format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool = True) -> Format:
+    """The format that `state_bits` means for a tensor of this dtype and size."""
+    if bits == 8 and size >= SMALLEST_FOR_BLOCKS:
+        return Blocks(fraction=slot.role == "maximised")
+    if bits is None and weight not in HALVES:
+        return Floats(weight, flush)
+    narrow = bits == 16 or (bits is None and slot.role in ("average", "maximum"))
+    return Floats("bfloat16" if narrow else "float32", flush)
+
+
+def found_in(dtypes: Mapping[str, str], slot: Slot, flush: bool = True) -> Format | None:
+    """The format in which arrays with these names and dtypes hold a slot, if they do."""
+    if slot.name + CODES in dtypes:
+        return Blocks(fraction=not slot.signed and dtypes[slot.name + CODES] == "int16")
+    return Floats(dtypes[slot.name], flush) if slot.name in dtypes else None

@@ -1,0 +1,40 @@
+"""Parameters that are themselves sparse. Only SGD can step them, and torch's own code does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.sgd import sgd
+
+from adamite.core import options
+from adamite.core.groups import Group, Member, members
+
+
+def is_sparse(parameter: Tensor) -> bool:
+    return parameter.layout != torch.strided
+
+
+def find(groups: Sequence[Group]) -> list[Member]:
+    if not any(is_sparse(parameter) for group in groups for parameter in group["params"]):
+        return []
+    return [member for member in members(groups) if is_sparse(member[1])]
+
+
+def check(found: Sequence[Member], groups: Sequence[Group]) -> None:
+    for index, _, name in found:
+        for option in options.OWN:
+            if groups[index].get(option):
+                raise ValueError(f"{name} is a sparse tensor, for which {option} does not work")
+
+
+@torch.no_grad()
+def step(found: Sequence[Member], groups: Sequence[Group], state: Any) -> None:
+    names = "weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize"
+    for index, parameter, _ in found:
+        if parameter.grad is not None:
+            chosen = {name: groups[index][name] for name in names}
+            buffers = [state.get(parameter, {}).get("momentum_buffer")]
+            sgd([parameter], [parameter.grad], buffers, True, False, **chosen)
+            if buffers[0] is not None:
+                state[parameter]["momentum_buffer"] = buffers[0]
