@@ -8,11 +8,16 @@ BIN := $(VENV)/bin
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py out/digits.png
 
+# These run twice: reading the hosts' structs, and through public attributes alone.
+SHARED_TESTS := rules layouts sparse around_the_step bad_input buckets torch numpy backward \
+	checkpoints user_state one_import stateful
+
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --public -m 'not triton and not large' $(SHARED_TESTS:%=tests/test_%.py)
 
 # `make bench SUITES="adamw formats"` runs only those. DeepSpeed finds ninja on PATH.
 bench: $(VENV)/bench.installed
@@ -22,7 +27,7 @@ claims: $(VENV)/test.installed
 	$(BIN)/python -m claims $(CLAIMS)
 
 # These two install nothing: they use the torch, Triton, Numba and pytest that PYTHON has.
-GPU_TESTS := rules layouts sparse around_the_step formats triton
+GPU_TESTS := rules layouts sparse around_the_step formats triton stages
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
@@ -36,4 +41,5 @@ $(BIN)/pip:
 
 $(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
 	DS_BUILD_OPS=0 $(BIN)/pip install -q -c requirements/versions.txt -r requirements/$*.txt -e .
+	$(if $(filter demo,$*),,$(BIN)/pip install -q --no-deps -c requirements/versions.txt -r requirements/oracles.txt)
 	touch $@

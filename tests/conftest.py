@@ -9,6 +9,9 @@ if not torch.cuda.is_available():
 
 from table import ON_DEVICE, RUNS
 
+from adamite.numpy.host import NumpyHost
+from adamite.torch.host import TorchHost
+
 with suppress(ImportError):  # the GPU tests do without it
     from hypothesis import settings
 
@@ -47,3 +50,15 @@ def _seeded_and_single_threaded():
     # Test processes run side by side, where OpenMP's spinning threads would starve each other.
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--public", action="store_true", help="read arrays through public attributes")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _structs_or_public_attributes(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for host in (TorchHost, NumpyHost) if request.config.getoption("--public") else ():
+            patch.setattr(host, "struct_layout", lambda _: None)
+        yield

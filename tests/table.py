@@ -35,8 +35,16 @@ CONFIGS = [
 ]
 """What torch.optim also has, for dense gradients."""
 
-ALL_CONFIGS = [*CONFIGS, ("Adopt", {"weight_decay": 0.1}), ("SparseAdam", {"lazy": False})]
+ALL_CONFIGS = [
+    *CONFIGS,
+    ("Adopt", {"weight_decay": 0.1}),
+    ("SparseAdam", {"lazy": False}),
+    ("Lamb", {"weight_decay": 0.1}),
+    ("Lion", {"weight_decay": 0.1, "cautious": True, "cautious_decay": True}),
+]
 ONE_OF_EACH = list(dict(ALL_CONFIGS).items())
+ELEMENTWISE = [config for config in ONE_OF_EACH if config[0] not in ("Lamb", "Lion")]
+"""Those in which no weight's step depends on another's."""
 
 
 def each(configs):
@@ -90,7 +98,7 @@ class TorchRun:
         if self.engine is None:
             yield
             return
-        with mock.patch.object(TorchHost, "engine", return_value=self.engine):
+        with mock.patch.object(TorchHost, "engine_for", return_value=self.engine):
             yield
 
     def step(self, *grads):
@@ -163,8 +171,8 @@ def triton_engine():
         yield
         return
     with (
-        mock.patch.object(TorchHost, "engine", return_value="triton"),
-        mock.patch.object(TorchHost, "must_stay_tensor", return_value=True),
+        mock.patch.object(TorchHost, "engine_for", return_value="triton"),
+        mock.patch.object(TorchHost, "must_stay", return_value=True),
         np.errstate(all="ignore"),
     ):
         yield

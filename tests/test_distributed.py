@@ -27,6 +27,9 @@ SCENARIOS = [
     "fsdp_steps_in_backward_on_reduced_gradients",
     "fsdp_swaps_the_average_in",
     "tensor_parallel",
+    "stages_cover_whole_tensors",
+    "a_stage_takes_one_all_reduce",
+    "lamb_steps_in_backward_on_shards",
     "partial_gradients_are_reduced",
     "a_stock_checkpoint_loads",
     "a_version_1_checkpoint_loads",
@@ -59,7 +62,9 @@ def run(folder, world, scenarios):
 def test_two_ranks_then_three_then_two(tmp_path):
     run(tmp_path, 2, [*SCENARIOS, "save", "resume"])
     run(tmp_path, 3, ["resume", *SCENARIOS, "save", "resume"])
-    run(tmp_path, 2, ["resume"])
+    run(
+        tmp_path, 2, ["resume", "public_attributes", "ddp", "fsdp", "partial_gradients_are_reduced"]
+    )
 
 
 def test_a_killed_run_restarts_to_the_same_weights(tmp_path):

@@ -220,7 +220,7 @@ def test_any_shape_and_a_function_that_writes_to_x():
         ({"bounds": [(1, 0)] * 3}, "no room"),
         ({"constraints": {"type": "eq"}}, "constraints"),
         ({"rule": "Newton"}, "rule must be"),
-        ({"learning_rate": 1}, "no option 'learning_rate'"),
+        ({"learning_rate": 1}, "unexpected keyword argument 'learning_rate'"),
         ({"state_bits": 8}, "no option 'state_bits'"),
         ({"lr": lambda t: -1.0}, "learning rate"),
         ({"maxiter": -1}, "maxiter"),

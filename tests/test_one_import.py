@@ -297,6 +297,8 @@ def test_a_second_moment_that_torch_let_overflow_does_not_become_nan(name):
         ("RAdam", "Adopt", False),
         ("Adopt", "AdamW", False),
         ("Adopt", "RAdam", False),
+        ("Adam", "Lion", False),
+        ("Lamb", "Adopt", False),
         ("Adam", "RAdam", True),
         ("NAdam", "Adam", True),
     ],

@@ -1,6 +1,7 @@
 """The optax front end, against optax itself."""
 
 import inspect
+import re
 from functools import partial
 from unittest import mock
 
@@ -34,6 +35,8 @@ CASES = [
     ("radam", {"nesterov": True, "threshold": 7.0, "eps_root": 1e-9}),
     ("adopt", {"clip_value_fn": lambda t: 1 + t / 8}),
     ("adopt", {"nesterov": True, "use_clipping": False}),
+    ("lamb", {"weight_decay": 0.1, "mask": {"a": True, "b": False}}),
+    ("lion", {}),
     ("rmsprop", {}),
     ("rmsprop", {"centered": True, "momentum": 0.9, "nesterov": True, "initial_scale": 0.5}),
     ("rmsprop", {"bias_correction": True, "eps_in_sqrt": False, "momentum": 0.5}),
@@ -102,7 +105,9 @@ def test_two_thousand_steps_follow_optax(name, options):
 def test_signatures_and_defaults_are_optaxs(name):
     def described(function):
         named = (
-            p for p in inspect.signature(function).parameters.values() if "_bits" not in p.name
+            p
+            for p in inspect.signature(function).parameters.values()
+            if not re.search("_bits|cautious", p.name)
         )
         return [
             (
@@ -118,7 +123,7 @@ def test_signatures_and_defaults_are_optaxs(name):
 
 
 @WAYS
-@pytest.mark.parametrize("name", ["adamw", "adamax", "adagrad", "rmsprop"])
+@pytest.mark.parametrize("name", ["adamw", "adamax", "adagrad", "rmsprop", "lamb", "lion"])
 def test_complex_weights_follow_optax(way, name):
     stream = stack(torch.randn(20, 5, dtype=torch.complex64))
     params = jnp.ones(5, jnp.complex64)
@@ -267,7 +272,10 @@ def test_an_unknown_ffi_is_not_trusted(tmp_path):
     header = tmp_path / "xla" / "ffi" / "api" / "c_api.h"
     header.parent.mkdir(parents=True)
     header.write_text("#define XLA_FFI_API_MAJOR 1\n#define XLA_FFI_API_MINOR 3\n")
-    with mock.patch.object(jax.ffi, "include_dir", return_value=tmp_path):
+    with (
+        mock.patch.object(jax.ffi, "include_dir", return_value=tmp_path),
+        pytest.warns(UserWarning, match="version is 1.3"),
+    ):
         assert not ffi._register.__wrapped__()
     assert ffi.usable()
     call = jax.ffi.ffi_call("adamite_step", jax.ShapeDtypeStruct((8,), np.uint8))
@@ -400,7 +408,9 @@ def test_updates_from_narrow_gradients_have_optaxs_dtype_and_values(name, dtype,
         state = tx.init(params)
         for _ in range(2):
             updates, state = tx.update(
-                jnp.ones(3, dtype), state, params if given or name == "adamw" else None
+                jnp.ones(3, dtype),
+                state,
+                params if given or name in ("adamw", "lamb", "lion") else None,
             )
         results.append(updates)
     assert results[0].dtype == results[1].dtype

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from table import RUNS, Oracle, TorchRun, present, sparse
 from torch.testing import assert_close
 
+from adamite.engines.frame import Frame
 from adamite.formats.base import decode_slots, encode_slots
 from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
@@ -78,12 +79,13 @@ def test_rounding_is_unbiased(format, octaves, seed):
     v = 2 ** (octaves * rng.uniform(-1, 1, 256)) * (rng.random(256) > 0.1)
     exact = {"v": v, "m": np.sqrt(v) * rng.uniform(-1, 1, 256), "b": rng.normal(size=256)}
     values = {name: np.tile(x.astype(np.float32), (steps, 1)) for name, x in exact.items()}
-    clock = noise_at(xp, xp.positions(0, 256, None), np.arange(steps)[:, None])
+    clock = noise_at(xp, xp.positions(0, (1, 256), None), np.arange(steps)[:, None])
     with np.errstate(all="ignore"):
         stored = encode_slots(xp, dict.fromkeys(SLOTS, format), values, clock)
         for operand in (part for slot in SLOTS for part in format.operands(slot)):
-            kept = xp.unload(stored[operand.name], operand, stored[operand.name].size)
-            stored[operand.name] = xp.load(kept, operand)
+            frame = Frame(xp, (steps, 256), blocked=True)
+            kept = frame.unload(stored[operand.name][:, None], operand)
+            stored[operand.name] = frame.load(kept, operand)[:, 0]
         decoded = decode_slots(xp, dict.fromkeys(SLOTS, format), stored, "float64")
     for name, samples in decoded.items():
         # Rounding to nearest would be off by up to half the spacing, in every sample alike.

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import adamite
 import adamite.torch
+from adamite.core.options import OWN
 
 TORCH_NAMES = [*dict(CONFIGS), "SparseAdam"]
 
@@ -103,7 +104,7 @@ def test_both_placements_of_epsilon(make, eps, eps_root):
 def test_signatures_and_defaults_are_torchs(name):
     def described(cls):
         named = inspect.signature(cls).parameters.values()
-        return [(p.name, p.kind, p.default) for p in named if p.kind != p.VAR_KEYWORD]
+        return [(p.name, p.kind, p.default) for p in named if p.name not in OWN]
 
     theirs = getattr(torch.optim, name)
     assert described(getattr(adamite.torch, name)) == described(theirs)

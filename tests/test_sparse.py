@@ -5,7 +5,7 @@ import pytest
 import torch
 from table import (
     ALL_CONFIGS,
-    ONE_OF_EACH,
+    ELEMENTWISE,
     Oracle,
     TorchRun,
     assert_same,
@@ -35,7 +35,7 @@ def test_the_default_is_the_dense_result(make, name, options):
     assert_close(snapshot(ours), snapshot(dense), rtol=1e-12, atol=1e-12)
 
 
-@each(ONE_OF_EACH)
+@each(ELEMENTWISE)
 def test_lazy_steps_present_entries_and_no_others(make, name, options):
     lazy = make(name, [torch.randn(30, 50).double()], **options | {"lazy": True})
     for _ in range(3):

@@ -11,7 +11,7 @@ from table import TorchRun, assert_same, noise, snapshot
 from torch import nn
 from torch.testing import assert_close
 
-from adamite.engines.cpu.batch import CpuBatch
+from adamite.engines.cpu.engine import CpuEngine
 from adamite.torch import AdamW
 
 OPTIONS = {"lr": 0.01, "eps": 1e-4}
@@ -33,7 +33,7 @@ def finished(model, optimizer):
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     if isinstance(optimizer, AdamW):
-        assert all(isinstance(batch, CpuBatch) for batch in optimizer._stepper.plan.batches)
+        assert all(isinstance(engine, CpuEngine) for engine in optimizer._stepper.plan.engines)
     return [parameter.detach().clone() for parameter in model.parameters()]
 
 

@@ -45,9 +45,7 @@ def test_a_load_that_fails_late_changes_nothing():
     run.step(torch.ones(3), torch.ones(4))
     saved, before = run.save(), snapshot(run)
     saved["param_groups"][0]["lr"] = 0.5
-    failing = mock.patch.object(
-        TorchHost, "empty", side_effect=[torch.empty(3)] * 2 + [MemoryError]
-    )
+    failing = mock.patch.object(TorchHost, "new_like", side_effect=MemoryError)
     with failing, pytest.raises(MemoryError):
         run.opt.load_state_dict(saved)
     assert_same(snapshot(run), before)

@@ -13,7 +13,7 @@ import torch
 from table import TorchRun, assert_same, noise, python, snapshot
 
 import adamite
-from adamite.engines.cpu import batch, threads
+from adamite.engines.cpu import engine, threads
 
 
 def _three_steps(make, **options):
@@ -55,7 +55,7 @@ def test_the_pool_finishes_each_step_before_the_next(helpers):
     torch.set_num_threads(1 + helpers)
     weights, ones = np.zeros(70_000, np.float32), np.ones(70_000, np.float32)
     opt = adamite.SGD(weights, lr=1.0)
-    with mock.patch.object(batch, "WORTH_A_SLEEPING_THREAD", 1):
+    with mock.patch.object(engine, "WORTH_A_SLEEPING_THREAD", 1):
         for step in range(1, 5001):
             opt.step(ones)
             assert weights[0] == weights[35_000] == weights[-1] == -step

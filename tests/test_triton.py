@@ -24,7 +24,7 @@ from table import (
 from torch.testing import assert_close
 
 import adamite.torch
-from adamite.engines.triton import batch, kernels
+from adamite.engines.triton import engine, kernels
 from adamite.torch import host
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
@@ -37,7 +37,7 @@ def test_kernels_compile_with_vector_accesses(capability, tmp_path):
     command = [sys.executable, Path(__file__).with_name("triton_compile.py"), str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) == 10
+    assert int(done.stdout) == 12
 
 
 @ON_DEVICE
@@ -78,7 +78,7 @@ def test_one_launch_for_all_groups_and_no_kernel_for_a_new_lr():
         defined = kernels._define.cache_info().currsize
         for group in opt.param_groups:
             group.update(lr=0.25, momentum=1.0)
-        with mock.patch.object(kernels, "step", wraps=kernels.step) as launches:
+        with mock.patch.object(kernels, "elementwise", wraps=kernels.elementwise) as launches:
             opt.step()
     assert (launches.call_count, kernels._define.cache_info().currsize) == (1, defined)
     assert (torch.cat(params) == 1 - 0.125 - 0.5).all()
@@ -88,7 +88,7 @@ def test_one_launch_for_all_groups_and_no_kernel_for_a_new_lr():
 def test_the_table_is_sent_only_when_it_changes():
     run = TritonRun("Adam", [torch.ones(3)])
     run.step(torch.ones(3))
-    with triton_engine(), mock.patch.object(batch, "_upload", wraps=batch._upload) as upload:
+    with triton_engine(), mock.patch.object(engine, "_upload", wraps=engine._upload) as upload:
         run.opt.step()
         assert upload.call_count == 0
         kept = run.mirrors[0].grad
@@ -103,12 +103,12 @@ def test_one_optimizer_spans_engines():
     here, there = torch.zeros(1), torch.zeros(1, device=DEVICE)
     opt = adamite.torch.SGD([here, there], lr=1.0, max_grad_norm=1.0)
 
-    def engine(_, parameter, settings):
+    def chosen(_, parameter, settings, program):
         return "cpu" if parameter is here else "triton"
 
     for value in (4.0, float("nan")):
         here.grad, there.grad = torch.full_like(here, 3), torch.full_like(there, value)
-        with triton_engine(), mock.patch.object(host.TorchHost, "engine", engine):
+        with triton_engine(), mock.patch.object(host.TorchHost, "engine_for", chosen):
             opt.step()
     assert (here.item(), there.item(), opt.skipped_steps) == pytest.approx((-0.6, -0.8, 1))
 
@@ -122,7 +122,7 @@ def test_the_launches_made_for_capture():
         with (
             mock.patch.object(host.TorchHost, "capturing", return_value=step == 1),
             mock.patch.object(adamite.torch.Adam, "_check_capture"),
-            mock.patch.object(batch, "_upload", wraps=batch._upload) as upload,
+            mock.patch.object(engine, "_upload", wraps=engine._upload) as upload,
         ):
             captured.step(gradient)
         assert upload.called == (step != 1)
@@ -132,7 +132,7 @@ def test_the_launches_made_for_capture():
 @pytest.mark.triton
 @pytest.mark.parametrize(("name", "loaded"), [("SGD", True), ("Adagrad", True), ("Adam", False)])
 def test_the_capture_kernel_is_loaded_by_an_ordinary_step_if_capture_is_allowed(name, loaded):
-    with mock.patch.object(batch.TritonBatch, "_write_words") as write_words:
+    with mock.patch.object(engine.TritonEngine, "_write_words") as write_words:
         TritonRun(name, [torch.ones(9)]).step(torch.ones(9))
     assert write_words.called == loaded
 

@@ -14,7 +14,7 @@ import torch
 from omegaconf import OmegaConf
 from table import (
     CONFIGS,
-    ONE_OF_EACH,
+    ELEMENTWISE,
     Oracle,
     TorchRun,
     assert_same,
@@ -116,7 +116,7 @@ def test_resizing_a_parameter_and_torchs_state(name, options, dtype, change):
     assert ours.state()["residual"].shape == ours.params[0].shape
 
 
-@each(ONE_OF_EACH)
+@each(ELEMENTWISE)
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_default_state_has_the_parameters_shape_and_can_all_be_sliced(name, options, dtype):
     whole, sliced = (TorchRun(name, [torch.ones(9, 4, dtype=dtype)], **options) for _ in "ab")

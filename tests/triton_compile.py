@@ -8,14 +8,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from adamite import rules
+from adamite.engines.stages import stages_of
 from adamite.engines.triton import kernels
 from adamite.formats.choice import format_for
 from adamite.ops import FLOATS, ITEMSIZE
 from adamite.program import Program
 
 TYPES = {"table": "*i64", "gradients": "*i64", "target": "*i64", "row_of_tile": "*i32"}
-TYPES |= {"width": "i32", "rows": "i32"} | dict.fromkeys(
-    ("scale", "numbers", "out", "sums"), "*fp64"
+TYPES |= {"width": "i32", "rows": "i32", "part_count": "i32", "total_count": "i32"} | dict.fromkeys(
+    ("common", "numbers", "uniforms", "sums", "parts", "totals"), "*fp64"
 )
 
 
@@ -33,6 +34,8 @@ PROGRAMS = [
     program(rules.Adamax(), "bfloat16", 8),
     program(rules.Adopt(), bits=16),
     program(rules.Adagrad()),
+    program(rules.Lamb(cautious=True), decay="own", clips=True),
+    program(rules.Lion(), "bfloat16", 8),
     program(rules.RMSprop(centered=True, momentum=True), bits=8),
     program(rules.SGD(momentum=True, nesterov=True)),
 ]
@@ -52,14 +55,19 @@ def wide_accesses(text, kind):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     for each in PROGRAMS:
-        text = ptx(kernels.step(each), capability)
+        *earlier, last = range(len(stages_of(each, True).stages))
+        for stage in earlier:
+            assert wide_accesses(ptx(kernels.elementwise(each, stage), capability), "ld") >= 4, each
+            assert "st.global" in ptx(kernels.join_tiles(each, stage), capability)
+        text = ptx(kernels.elementwise(each, last), capability)
         # A thread has 16 elements, so each byte of an element takes one 16-byte access.
         sizes = [ITEMSIZE[operand.dtype] for operand in each.operands if not operand.per_block]
         assert wide_accesses(text, "ld") >= sum(sizes), each
         assert wide_accesses(text, "st") >= sum(sizes[1:]), each
         assert not re.search(r"(sqrt|div)\.(approx|full)\S*\.f32", text), each
-        assert "st.global" in ptx(kernels.advance(each), capability)
+        assert "st.global" in ptx(kernels.prepare(each, last), capability)
     for dtype in FLOATS:
-        assert wide_accesses(ptx(kernels.squares(dtype), capability), "ld") >= ITEMSIZE[dtype]
+        norm = kernels.elementwise(program(rules.SGD(), dtype, clips=True), 0)
+        assert wide_accesses(ptx(norm, capability), "ld") >= ITEMSIZE[dtype]
     assert "st.global" in ptx(kernels.write_words(), capability)
     print(len(PROGRAMS))

@@ -5,6 +5,7 @@ its own `Ops`, so one definition serves them all.
 """
 
 from abc import ABC, abstractmethod
+from math import inf, prod
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
@@ -27,6 +28,11 @@ ITEMSIZE = {
 HALVES = ("bfloat16", "float16")
 FLOATS = ("float64", "float32", *HALVES)
 
+Over: TypeAlias = Literal["row", "column", "tensor", "all"]
+"""What a reduction covers. "all" is every tensor that has a gradient, on every process."""
+
+Reducer: TypeAlias = Literal["sum", "squares", "count", "max"]
+
 
 class Slot(NamedTuple):
     """One running value that a rule keeps for each weight.
@@ -40,7 +46,7 @@ class Slot(NamedTuple):
     signed: bool = False
     squared: bool = False  # it has the units of a squared gradient
     bounded_by: "Slot | None" = None  # an earlier slot whose size limits this one's
-    initial: str | None = None  # the option that it starts from, if not from zero
+    initial: str | None = None  # what it starts from, if not from zero: an option, or "weight"
     role: Literal["average", "maximum", "maximised", "subtracted"] = "average"
 
 
@@ -50,10 +56,27 @@ class Operand(NamedTuple):
     name: str
     dtype: str
     per_block: bool = False
+    packed: bool = (
+        False  # it is saved in the order of the blocks, as many tools do not keep strides
+    )
+
+    def shape(self, of_elements: tuple[int, ...]) -> tuple[int, ...]:
+        return scale_shape(of_elements) if self.per_block else of_elements
+
+
+def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one value a block: it keeps the leading dimensions that no block straddles.
+
+    So scales can be sharded, and resharded, like their parameter.
+    """
+    for rows in reversed(range(len(shape))):
+        if prod(shape[rows:]) % BLOCK == 0:
+            return (*shape[:rows], prod(shape[rows:]) // BLOCK)
+    return (-(-prod(shape) // BLOCK),)
 
 
 class Ops(ABC):
-    """Elementwise functions. Arguments may be Python numbers where another has a dtype."""
+    """Arguments may be Python numbers where another has a dtype."""
 
     has_float16 = True
     """Whether `bitcast` and `cast` can take int16 to float16, and that to float32."""
@@ -79,6 +102,34 @@ class Ops(ABC):
     @abstractmethod
     def block_min(self, x: Array) -> Array:
         """The smallest int32 of each block."""
+
+    @abstractmethod
+    def dtype(self, x: Array) -> str: ...
+
+    def reduce(self, op: Reducer, over: Over, x: Array) -> Array:
+        """A float64 reduction, broadcast against the elements. `x` is None to add nothing."""
+        raise NotImplementedError("only an engine that is running a program can reduce")
+
+    def sum(self, x: Array, over: Over = "tensor") -> Array:
+        return self.cast(self.reduce("sum", over, x), self.dtype(x))
+
+    def max(self, x: Array, over: Over = "tensor") -> Array:
+        """The largest value. NaN counts as infinity."""
+        return self.cast(self.reduce("max", over, self.where(x == x, x, inf)), self.dtype(x))
+
+    def mean(self, x: Array, over: Over = "tensor") -> Array:
+        total, count = self.reduce("sum", over, x), self.reduce("count", over, x)
+        return self.cast(total / self.maximum(count, 1.0), self.dtype(x))
+
+    def norm(self, x: Array, over: Over = "tensor") -> Array:
+        squares = self.reduce("squares", over, x)
+        # The root has no derivative at zero.
+        root = self.sqrt(self.where(squares == 0, 1.0, squares))
+        return self.cast(self.where(squares == 0, 0.0, root), self.dtype(x))
+
+    def sign(self, x: Array) -> Array:
+        """x / |x|, in the sense of `square`. Zero and NaN stay as they are."""
+        return self.where(x > 0, 1.0, self.where(x < 0, -1.0, x * 0))
 
     def square(self, x: Array) -> Array:
         """|x|². optax takes it over both parts of a complex number, and PyTorch over each."""

@@ -1,4 +1,4 @@
-"""One whole step on one element: decode, apply the rule, encode.
+"""One whole step on one element: decode, clip, decay, apply the rule, average, encode.
 
 A `Program` joins a rule to its formats. Engines run programs, and name neither.
 """
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace as Values
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.half import HALF, widen
@@ -15,9 +15,19 @@ from adamite.formats.noise import NEAREST, Noise
 from adamite.ops import Array, Operand, Ops, Slot
 from adamite.rules import Rule
 
-Decay = Literal["coupled", "decoupled"] | None
+Decay = Literal["coupled", "decoupled", "own"] | None
 
 _LARGEST_FLOAT = {"float32": 3.4028234663852886e38, "float64": 1.7976931348623157e308}
+_HUGE, _SHRINK = 2.0**480, 2.0**-600
+_CLIP_MARGIN = 1e-6  # as in torch's clip_grad_norm_
+
+
+class Outcome(NamedTuple):
+    """What a step gives. An engine stores none of it if the report "scale" is NaN."""
+
+    arrays: dict[str, Array]  # the operands that change
+    scalars: dict[str, Array]
+    reports: dict[str, Array]  # under the names of `Program.reports`
 
 
 @dataclass(frozen=True)
@@ -29,9 +39,17 @@ class Program:
     decay: Decay = None
     residual_bits: int = 0
     averaged: bool = False
+    clips: bool = False  # by the norm of all gradients, and skips the step if that is not finite
     masked: bool = False  # an operand "present" says which elements have a gradient
     restarts: int | None = None  # of the rounding noise
     scalar_dtypes: tuple[tuple[str, str], ...] = ()  # of those that are not stored as float64
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
 
     @property
     def precision(self) -> str:
@@ -54,12 +72,17 @@ class Program:
 
     @cached_property
     def scalars(self) -> dict[str, float]:
-        """The float64 values kept for each parameter, and what they start from."""
+        """The values kept for each parameter, and what they start from."""
         counted = {"step": 0.0} if self.rule.counts_steps or self.stochastic else {}
         return {**counted, **self.rule.scalars, **({"ema_weight": 0.0} if self.averaged else {})}
 
     def scalar_dtype(self, name: str) -> str:
         return dict(self.scalar_dtypes).get(name, "float64")
+
+    @cached_property
+    def reports(self) -> tuple[str, ...]:
+        """What the gradient was multiplied by; any norm; and the optimizer's own new scalars."""
+        return ("scale", *["norm"] * self.clips, *self.rule.shared)
 
     @cached_property
     def state(self) -> tuple[Operand, ...]:
@@ -83,21 +106,27 @@ class Program:
 
     def advance(
         self, xp: Ops, numbers: Mapping[str, Array], scalars: Mapping[str, Array], scale: Array
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """This step's coefficients, and the new scalars. `scale` multiplies the gradient."""
-        h, kept = Values(**numbers), Values(**scalars)
+    ) -> dict[str, Array]:
+        """What `apply` needs that depends on no array. `scale` multiplies the gradient."""
+        h, kept, rule = Values(**numbers), Values(**scalars), self.rule
         t = scalars.get("step", 0.0) + 1
-        c = self.rule.coefficients(xp, h, t, kept)
-        c.gradient_scale = h.direction * scale
+        c = rule.coefficients(xp, h, t, kept)
+        c.gradient_scale, c.gradient_sign = scale, h.direction
         if "step" in scalars:
-            c.step = kept.step = t
-        if self.decay:
-            c.decay = h.weight_decay * h.lr if self.decay == "decoupled" else h.weight_decay
+            kept.step = t
+        if self.clips:
+            c.max_grad_norm = h.max_grad_norm
+        if self.decay == "decoupled":
+            c.decay = rule.decay_rate(h) * h.lr
+            if rule.cautious_decay:
+                c.rate_sign = h.lr
+        elif self.decay or rule.decay == "own":
+            c.decay = rule.decay_rate(h) if self.decay else 0.0
         if self.averaged:
             # Dividing by the total weight so far keeps the stored average bias-corrected.
             kept.ema_weight = h.ema_decay * kept.ema_weight + (1 - h.ema_decay)
             c.ema_rate = (1 - h.ema_decay) / kept.ema_weight
-        return vars(c), vars(kept)
+        return vars(c) | vars(kept) | {name: numbers[name] for name in rule.shared}
 
     def descend(
         self,
@@ -106,22 +135,53 @@ class Program:
         weight: Array,
         gradient: Array,
         slots: Mapping[str, Array],
-    ) -> tuple[Array, dict[str, Array]]:
-        """What to subtract from the weight, and the new slots, all as decoded values."""
+    ) -> tuple[Array, Outcome]:
+        """What to subtract from the weight; and the rest, with decoded slots for its arrays."""
+        rule, reports = self.rule, self._scaling(xp, coefficients, gradient)
         c = Values(**{name: xp.cast(value, self.precision) for name, value in coefficients.items()})
         if self.formats:
             c.largest, c.resolution = self.formats[0].largest, self.formats[0].resolution
         if self.precision == "float32":
             c.largest = Format.largest
-        s = Values(**slots)
-        gradient = gradient * c.gradient_scale
+        scale = xp.cast(reports["scale"] * coefficients["gradient_sign"], self.precision)
+        gradient = xp.cast(gradient, self.precision) * scale
         if self.decay == "coupled":
             gradient = gradient + c.decay * weight
-        descent = self.rule.descent(xp, c, gradient, s)
+
+        given = {name: getattr(c, name) for name in (*rule.scalars, *rule.shared)}
+        s = Values(**slots, **given, weight=weight)
+        descent = rule.descent(xp, c, gradient, s)
         if self.decay == "decoupled":
             # The clip lets an infinite weight, such as a mask, stay infinite.
-            descent = descent + c.decay * xp.clip(weight, _LARGEST_FLOAT[self.precision])
-        return descent, vars(s)
+            finite = xp.clip(weight, _LARGEST_FLOAT[self.precision])
+            update = descent * xp.sign(c.rate_sign) if rule.cautious_decay else descent
+            descent = descent + c.decay * rule.decaying(xp, update, finite)
+
+        kept = {name: coefficients[name] for name in (*self.scalars, *rule.shared)}
+        for name, before in given.items():
+            if getattr(s, name) is not before:
+                kept[name] = xp.cast(getattr(s, name), "float64")
+        reports |= {name: kept.pop(name) for name in rule.shared}
+        return descent, Outcome({name: getattr(s, name) for name in slots}, kept, reports)
+
+    def _scaling(self, xp: Ops, c: Mapping[str, Array], gradient: Array) -> dict[str, Array]:
+        scale = c["gradient_scale"]
+        if not self.clips:
+            return {"scale": scale}
+        norm = self._norm(xp, gradient) * scale
+        ratio = xp.minimum(c["max_grad_norm"] / (norm + _CLIP_MARGIN), 1.0)
+        return {"scale": scale * ratio + 0 * norm, "norm": norm}
+
+    def _norm(self, xp: Ops, gradient: Array) -> Array:
+        """The norm of all gradients. Values whose squares would overflow are summed apart."""
+        huge = None
+        if self.gradient == "float64":
+            is_huge = abs(gradient) > _HUGE
+            huge = xp.where(is_huge, gradient * _SHRINK, 0.0)
+            gradient = xp.where(is_huge, 0.0, gradient)
+        usual, shrunk = (xp.reduce("squares", "all", part) for part in (gradient, huge))
+        both = xp.sqrt(xp.where(shrunk == 0, 1.0, shrunk) + usual * _SHRINK * _SHRINK) / _SHRINK
+        return xp.where(shrunk == 0, xp.sqrt(usual), both)
 
     def apply(
         self,
@@ -129,33 +189,31 @@ class Program:
         coefficients: Mapping[str, Array],
         stored: Mapping[str, Array],
         position: Array,
-    ) -> dict[str, Array]:
-        """The new value of each operand that changes."""
-        noise = NEAREST
-        if self.stochastic:
-            noise = noise_at(xp, position, coefficients["step"], self.restarts)
-        gradient = xp.cast(widen(xp, stored["gradient"], self.gradient), self.precision)
+    ) -> Outcome:
+        """One step, from what `advance` gave and the stored value of each operand."""
+        noise = self.noise(xp, position, coefficients.get("step", 0.0))
+        gradient = widen(xp, stored["gradient"], self.gradient)
         old_weight = self.decode_weight(xp, stored)
-        old_slots = self.decode_slots(xp, stored)
+        old_slots = decode_slots(xp, self.slots, stored, self.precision)
 
-        descent, slots = self.descend(xp, coefficients, old_weight, gradient, old_slots)
-        weight = old_weight - descent
+        descent, outcome = self.descend(xp, coefficients, old_weight, gradient, old_slots)
+        weight, slots = old_weight - descent, outcome.arrays
         if self.masked:
             present = stored["present"] != 0
             weight = xp.where(present, weight, old_weight)
             slots = {name: xp.where(present, slots[name], old_slots[name]) for name in slots}
 
-        new = self._encode_weight(xp, weight, noise)
+        new = self._encode_weight(xp, weight, noise if self.residual_bits else noise.for_weights())
         new.update(encode_slots(xp, self.slots, slots, noise))
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]
             new["ema"] = xp.where(
                 (rate == 1) | (ema == weight), weight, ema + rate * (weight - ema)
             )
-        return new
+        return outcome._replace(arrays=new)
 
-    def decode_slots(self, xp: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
-        return decode_slots(xp, self.slots, stored, self.precision)
+    def noise(self, xp: Ops, position: Array, step: Array) -> Noise:
+        return noise_at(xp, position, step, self.restarts) if self.stochastic else NEAREST
 
     def decode_weight(self, xp: Ops, stored: Mapping[str, Array]) -> Array:
         if self.weight not in HALF:
@@ -166,9 +224,7 @@ class Program:
     def _encode_weight(self, xp: Ops, weight: Array, noise: Noise) -> dict[str, Array]:
         if self.weight not in HALF:
             return {"weight": weight}
-        stored, residual = HALF[self.weight].encode(
-            xp, weight, noise.for_weights(), self.residual_bits
-        )
+        stored, residual = HALF[self.weight].encode(xp, weight, noise, self.residual_bits)
         return (
             {"weight": stored, "residual": residual} if self.residual_bits else {"weight": stored}
         )
@@ -176,7 +232,8 @@ class Program:
 
 def hyperparameters(rule: Rule | type[Rule]) -> tuple[str, ...]:
     """The numbers that a program reads, in the order of an engine's table."""
-    return ("lr", "direction", "weight_decay", "ema_decay", *rule.numbers)
+    common = "lr", "direction", "weight_decay", "ema_decay", "max_grad_norm"
+    return (*common, *rule.numbers, *rule.shared)
 
 
 def noise_at(xp: Ops, position: Array, step: Array, restarts: int | None = None) -> Noise:

@@ -1,77 +1,182 @@
-"""Re-encodes a parameter's slots in another format, a chunk at a time."""
+"""Creates a parameter's state, or brings checked state to the form that a program needs."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from adamite.core.options import initial_values
-from adamite.engines.memory import Dims
+from adamite.core.state import FoundState
+from adamite.engines.frame import Frame
 from adamite.formats.base import Format, decode_slots, encode_slots
-from adamite.formats.blocks import in_block_order
+from adamite.formats.floats import Floats
 from adamite.ops import BLOCK, Array, Operand, Slot
-from adamite.program import noise_at
-
-if TYPE_CHECKING:
-    from adamite.core.state import Keeper
+from adamite.program import Program, noise_at
+from adamite.spec import Dims, StateSpec
 
 _CHUNK = 256 * BLOCK  # elements, so that temporaries stay small
 
 
-def convert_slots(
-    keeper: "Keeper",
-    entry: Mapping[str, Any],
-    slots: Mapping[Slot, Format],
-    order: Dims,
-    step: Array,
-) -> dict[str, Array]:
-    """The arrays of `slots`. One that `entry` lacks gets its initial value."""
-    host, parameter, program = keeper.host, keeper.parameter, keeper.program
+def convert(
+    found: FoundState, owned: Container[str], program: Program | None = None
+) -> dict[str, Any]:
+    """A new entry for `program`. It has copies of all our arrays but the `owned` keys'."""
+    program, host, entry, order = program or found.program, found.host, found.entry, found.order
+    new = dict(entry) | _scalars(found, owned, program)
+    if slots := slots_to_encode(found, program):
+        for slot in slots:
+            new.pop(slot.name, None)
+            for operand in found.formats[slot].operands(slot) if slot in found.formats else ():
+                new.pop(operand.name, None)
+        new.update(_encoded(found, slots, new.get("step", 0.0)))
+    if found.own_residual and not program.residual_bits:
+        del new["residual"]
+    if not program.averaged and "ema_weight" in entry:
+        del new["ema"], new["ema_weight"]
+
+    layout = order if program.blocked else found.view.order
+    for operand in program.state:
+        current = new.get(operand.name)
+        if current is not entry.get(operand.name):
+            usable = layout == order
+        else:
+            usable = operand.name in owned and _serves(found, current, operand)
+        if current is None or not usable:
+            new[operand.name] = _copied(found, operand, current, layout)
+
+    new.pop("format_version", None)
+    if order == tuple(sorted(order)) or not program.blocked:
+        new.pop("dim_order", None)
+    elif slots or "dim_order" not in owned or not isinstance(new.get("dim_order"), host.array_type):
+        new["dim_order"] = host.integers(order)
+    return new
+
+
+def portable(found: FoundState) -> dict[str, Any]:
+    """The state as torch.optim keeps it, with moments of at least 32 bits."""
+    rule, weight, wide = found.program.rule, found.program.weight, Floats(found.program.precision)
+    return convert(found, found.entry, Program(rule, (wide,) * len(rule.slots), weight, weight))
+
+
+def slots_to_encode(found: FoundState, program: Program) -> dict[Slot, Format]:
+    """Those whose values have to be computed, rather than copied or started at zero."""
+    if not found.formats:
+        # Zero bytes mean zero in every format, so most new state needs no encoding.
+        return program.slots if any(initial_values(program.rule, found.options).values()) else {}
+    slots = {
+        slot: format
+        for slot, format in program.slots.items()
+        if found.formats.get(slot)
+        != (Floats(format.dtype) if isinstance(format, Floats) else format)
+        or (format.block > 1 and slot.name in found.entry)
+    }
+    # Codes may be ratios to each other, so they are all made again if any are.
+    return program.slots if slots and program.blocked else slots
+
+
+def _scalars(found: FoundState, owned: Container[str], program: Program) -> dict[str, Array]:
+    host, given, rule = found.host, dict(found.entry), program.rule
+    if rule.may_lack_count and rule.counts_steps:
+        # torch's SGD keeps no count: a step is its first if there is no momentum yet.
+        given["step"] = given.get("step", 1.0) if found.formats else 0.0
+    if "ema" in given:
+        given.setdefault("ema_weight", 1.0)  # an average that the user began is whole
+    scalars = {}
+    for key, initial in program.scalars.items():
+        value = given.get(key, initial)
+        usable = key in owned and host.scalar_dtype(value, found.parameter) == program.scalar_dtype(
+            key
+        )
+        scalars[key] = value if usable else host.scalar(value, found.parameter)
+    return scalars
+
+
+def _serves(found: FoundState, x: Array, operand: Operand) -> bool:
+    if x is None or not found.host.is_writable(x):
+        return False
+    view = found.host.view(x, found.name)
+    placed = view.contiguous or not operand.per_block
+    return placed and (view.dtype, view.device) == (operand.dtype, found.view.device)
+
+
+def _allocated(found: FoundState, operand: Operand, order: Dims, zeroed: bool) -> Array:
+    host, parameter = found.host, found.parameter
+    shape = StateSpec(found.program, found.view.shape, order).shape_of(operand)
+    make = host.zeros if zeroed else host.empty
+    if operand.packed:
+        return host.shard_like(
+            make(shape, operand.dtype, tuple(range(len(shape))), parameter), parameter
+        )
+    return host.as_parameter(make(shape, operand.dtype, order, parameter), parameter)
+
+
+def _copied(found: FoundState, operand: Operand, source: Array, order: Dims) -> Array:
+    host, target = found.host, _allocated(found, operand, order, zeroed=source is None)
+    if source is not None:
+        source = host.to_device(host.real(source), found.parameter)
+        if operand.name == "residual" and host.dtype(source) != operand.dtype:
+            source = host.cast(source, "int16")
+            source = source << 8 if operand.dtype == "int16" else source >> 8
+        host.real(target)[...] = source
+    return target
+
+
+def _encoded(found: FoundState, slots: Mapping[Slot, Format], step: Array) -> dict[str, Array]:
+    """The arrays of `slots`, made a chunk at a time. One that was not found starts afresh."""
+    host, parameter = found.host, found.parameter
     operands = [operand for slot, format in slots.items() for operand in format.operands(slot)]
-    new = {operand.name: keeper.allocate(operand, order) for operand in operands}
-    targets = {o.name: _flat(keeper, new[o.name], o, order) for o in operands}
-    initial = initial_values(program.rule, keeper.options)
-    for start, length, values in _decoded(keeper, entry, order):
-        position = host.positions(start, length, parameter)
-        for name in initial.keys() - values.keys():
-            values[name] = host.cast(position < start + length, program.precision) * initial[name]
-        noise = noise_at(host, position, host.beside(host.scalar(step, parameter), position))
+    new = {o.name: _allocated(found, o, found.order, zeroed=True) for o in operands}
+    targets = {o.name: _flat(found, new[o.name], o) for o in operands}
+    for start, length, frame, values in _decoded(found):
+        position = frame.position(parameter, start)
+        noise = noise_at(host, position, host.to_device(host.scalar(step, parameter), position))
         with np.errstate(all="ignore"):
             stored = encode_slots(host, slots, values, noise)
         for operand in operands:
             part = _part(targets[operand.name], operand, start, length)
-            part[...] = host.unload(stored[operand.name], operand, len(part))
+            part[...] = frame.unload(stored[operand.name], operand).reshape(-1)
     return new
 
 
-def _decoded(
-    keeper: "Keeper", entry: Mapping[str, Any], order: Dims
-) -> Iterator[tuple[int, int, dict[str, Array]]]:
-    """The start, length and slot values of each chunk."""
-    host, view, formats = keeper.host, keeper.view, keeper.formats(entry)
-    plain = keeper.formats({slot.name: entry.get(slot.name) for slot in formats})
+def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Array]]]:
+    """The start, length, frame and slot values of each chunk."""
+    host, view, program = found.host, found.view, replace(found.program, residual_bits=0)
+    dtypes, weight = found.dtypes(), program.operands[1]
+    plain = {slot: Floats(dtypes[slot.name]) for slot in found.formats if slot.name in dtypes}
+    initial = initial_values(program.rule, found.options)
+    initial = {slot.name: initial[slot.name] for slot in program.slots if slot not in found.formats}
     sources = {
-        operand: _flat(keeper, entry[operand.name], operand, order)
-        for slot, format in (*formats.items(), *plain.items())
+        operand: _flat(found, found.entry[operand.name], operand)
+        for slot, format in (*found.formats.items(), *plain.items())
         for operand in format.operands(slot)
     }
+    if "weight" in initial.values():
+        sources[weight] = _flat(found, host.detached(found.parameter), weight)
     chunk = _CHUNK if view.device == "cpu" else 64 * _CHUNK
     for start in range(0, view.size, chunk):
-        length = min(chunk, view.size - start)
+        frame = Frame(host, (length := min(chunk, view.size - start),), blocked=True)
         stored = {
-            o.name: host.load(host.beside(_part(flat, o, start, length), keeper.parameter), o)
+            o.name: frame.load(host.to_device(_part(flat, o, start, length), found.parameter), o)
             for o, flat in sources.items()
         }
         with np.errstate(all="ignore"):
-            values = decode_slots(host, formats, stored, keeper.program.precision)
-            values |= decode_slots(host, plain, stored, keeper.program.precision)
-        yield start, length, values
+            values = decode_slots(host, found.formats, stored, program.precision)
+            values |= decode_slots(host, plain, stored, program.precision)
+        inside = (
+            host.cast(frame.position(found.parameter) < length, program.precision)
+            if initial
+            else None
+        )
+        for name, value in initial.items():
+            values[name] = (
+                program.decode_weight(host, stored) if value == "weight" else inside * value
+            )  # type: ignore[operator]
+        yield start, length, frame, values
 
 
-def _flat(keeper: "Keeper", x: Array, operand: Operand, order: Dims) -> Array:
-    return (
-        keeper.host.real(x).reshape(-1) if in_block_order(operand) else keeper.host.flat(x, order)
-    )
+def _flat(found: FoundState, x: Array, operand: Operand) -> Array:
+    return found.host.real(x).reshape(-1) if operand.packed else found.host.flat(x, found.order)
 
 
 def _part(flat: Array, operand: Operand, start: int, length: int) -> Array:

@@ -1,6 +1,7 @@
 """Groups of parameters, as PyTorch has them: dicts of options that users change between steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, chain
 from math import inf
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from adamite.core import options
 from adamite.ops import Array
 from adamite.rules import Rule
+from adamite.spec import Settings
 
 Group = dict[str, Any]
 
@@ -16,18 +18,38 @@ Member = tuple[int, Array, str]
 """A parameter's group index, array and name."""
 
 
-def members(groups: Sequence[Group]) -> Iterator[Member]:
-    """Each parameter, once even if it is listed twice."""
-    seen = set()
-    for index, group in enumerate(groups):
-        names = group.get("param_names", ())
-        for position, parameter in enumerate(group["params"]):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                if position < len(names):
-                    yield index, parameter, f"parameter {names[position]!r}"
-                else:
-                    yield index, parameter, f"parameter {position} of group {index}"
+class Roster:
+    """The groups' parameters, each once even if it is listed twice. A row is a place among them."""
+
+    def __init__(self, groups: Sequence[Group], lists: Sequence[list[Array]] | None = None) -> None:
+        """`lists` stand in for the groups' own containers."""
+        self.groups = list(groups)
+        lists = [list(group["params"]) for group in groups] if lists is None else lists
+        self.parameters: list[Array] = list(chain.from_iterable(lists))
+        self._starts = [0, *accumulate(map(len, lists))]
+        self.group_of = np.arange(len(lists)).repeat([*map(len, lists)])
+        self._places: Sequence[int] = range(len(self.parameters))
+        if len(set(map(id, self.parameters))) < len(self.parameters):
+            first = {id(self.parameters[place]): place for place in reversed(self._places)}
+            self._places = places = sorted(first.values())
+            self.parameters, self.group_of = (
+                [self.parameters[k] for k in places],
+                self.group_of[places],
+            )
+
+    def name(self, row: int) -> str:
+        index = self.group_of.item(row)
+        return self.name_in(self.groups, index, self._places[row] - self._starts[index])
+
+    @staticmethod
+    def name_in(groups: Sequence[Group], index: int, position: int) -> str:
+        if position < len(names := groups[index].get("param_names", ())):
+            return f"parameter {names[position]!r}"
+        return f"parameter {position} of group {index}"
+
+    def __iter__(self) -> Iterator[Member]:
+        rows = range(len(self.parameters))
+        return zip(self.group_of.tolist(), self.parameters, map(self.name, rows), strict=True)
 
 
 def complete(groups: Sequence[Group], defaults: Mapping[str, Any]) -> None:
@@ -56,17 +78,16 @@ class GroupWatch:
             if np.isnan(self._row).any():
                 self._read(self._group)
 
-    def _read(self, group: Group) -> options.Settings:
+    def _read(self, group: Group) -> Settings:
         settings, values = options.read(self._rule, group)
         self.values.update(values)
-        self.limit = options.norm_limit(group)
         # Tensors on a device reach their engine through `values`.
-        self._row[:] = [
+        self._row[: len(values)] = [
             x if type(x) is float else x.item() if x.is_cpu or self._on_host else np.nan
             for x in values.values()
         ]
         # Tensors, arrays and lists can change in place, so they are read at every step.
-        given = (*map(group.get, (*values, *options.WATCHED)), *group.get("betas", ()))
+        given = (*map(group.get, (*values, *options.FLAGS)), *group.get("betas", ()))
         steady = type(group.get("betas", ())) is tuple and not any(map(_mutable, given))
         self._seen = dict(group) if steady else {}
         return settings
@@ -90,6 +111,7 @@ class GroupWatch:
     def refresh(self, group: Group) -> bool:
         """False if the group needs another plan."""
         whole = self._keys <= group.keys() and group["params"] is self.params
+        whole = whole and options.rule_of(group, self._rule) is type(self.settings.rule)
         if whole and self._read(group) == self.settings:
             return True
         self._seen = {}

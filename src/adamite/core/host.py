@@ -2,30 +2,62 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from math import hypot
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from adamite.engines.array import ArrayOps
-from adamite.engines.cpu.objects import Reader
-from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
+from adamite.core.groups import Roster
+from adamite.engines.extents import Extents
+from adamite.engines.frame import ArrayOps
+from adamite.engines.memory import Engine, Line, Rows, Sparse, Tables, View
 from adamite.ops import Array
+from adamite.program import Program
+from adamite.snapshots.base import Snapshot
+from adamite.snapshots.layouts import Layout
+from adamite.snapshots.public import Attributes, PublicSnapshot
+from adamite.snapshots.structs import StructSnapshot
+from adamite.spec import Dims, Settings
 
-if TYPE_CHECKING:
-    from adamite.core.options import Settings
 
+class Shards(Protocol):
+    """The processes that hold the other parts of a plan's parameters."""
 
-NormJoiner = Callable[[Sequence[tuple[Hashable, Array]]], Array]
-"""Gives the global norm, from the scope and the norm of each batch."""
+    rows: Rows  # those that are cut
+    weights: Array  # for each row, one over the number of processes that hold a copy
+    like: Array  # an array on the device that they communicate from
+
+    def all_reduce(
+        self, is_max: bool, vectors: Sequence[Array], lines: Sequence[Line]
+    ) -> list[Array]:
+        """The vectors, pooled over all processes. Lines are pooled in place, where they are cut."""
 
 
 class Host(ArrayOps):
     """Methods that take a `name` refuse bad input with an error that begins with it."""
 
-    @property
+    array_type: ClassVar[type]
+    attributes: ClassVar[Attributes]
+
     @abstractmethod
-    def reader(self) -> Reader: ...
+    def struct_layout(self) -> Layout | None:
+        """How compiled code can read this host's arrays, if it can."""
+
+    def snapshot(
+        self, tables: Tables, keys: list[Any], containers: Sequence[Any], extents: Extents
+    ) -> Snapshot:
+        if layout := self.struct_layout():
+            return StructSnapshot(layout, tables, keys, containers, extents)
+        return PublicSnapshot(self.attributes, tables, keys, containers, extents)
+
+    @abstractmethod
+    def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
+        """The name of the engine for this parameter: "cpu", "triton" or "array"."""
+
+    @abstractmethod
+    def engine(self, name: str, tables: Tables, like: Array) -> Engine: ...
+
+    # Checking one array.
 
     @abstractmethod
     def key(self, parameter: Array, name: str) -> Hashable:
@@ -43,27 +75,69 @@ class Host(ArrayOps):
     def view(self, x: Array, name: str) -> View: ...
 
     @abstractmethod
-    def dtype(self, x: Array) -> str:
-        """The dtype that `view` would give."""
-
-    @abstractmethod
     def is_sparse(self, gradient: Array) -> bool: ...
 
     @abstractmethod
-    def sparse(self, gradient: Array) -> Sparse:
-        """The entries of a checked sparse gradient in host memory."""
+    def sparse(self, gradient: Array, parameter: Array, name: str) -> Sparse:
+        """The entries of a sparse gradient in host memory. It checks all but their indices."""
+
+    @abstractmethod
+    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+        """The dtype of `value`, if it is one number that this parameter's engine can update."""
+
+    def is_writable(self, x: Array) -> bool:
+        return True
+
+    def is_wide_like(self, x: Any, parameter: Array) -> bool:
+        """Whether this is a plain array like the parameter, with 32 bits or more."""
+        alike = type(x) is self.array_type and (x.shape, x.dtype) == (
+            parameter.shape,
+            parameter.dtype,
+        )
+        return alike and self.dtype(x) in ("float32", "float64")
+
+    # Many arrays at once.
+
+    def keys(self, roster: Roster) -> list[Any]:
+        return [self.key(parameter, name) for _, parameter, name in roster]
+
+    @abstractmethod
+    def kind(self, x: Any, shape: Sequence[int] | None) -> Hashable:
+        """Equal for sound, plain arrays that one check serves, and None for anything else.
+
+        Contiguous ones that have their parameter's `shape` are equal whatever that is.
+        """
+
+    @abstractmethod
+    def sizes(self, arrays: Sequence[Array]) -> NDArray[np.int64]:
+        """How many real numbers each holds."""
+
+    @abstractmethod
+    def addresses(self, arrays: Sequence[Array]) -> list[int]: ...
+
+    @abstractmethod
+    def can_copy(self, source: Any, target: Array) -> bool:
+        """Whether `new_like` can make arrays like `target` from arrays like `source`."""
+
+    @abstractmethod
+    def new_like(
+        self, models: Sequence[Array], dtype: Any, sources: Sequence[Array] | None
+    ) -> list[Array]:
+        """Arrays shaped and laid out as dense, plain ones: copies of `sources`, or zeros."""
+
+    @abstractmethod
+    def any_negative(self, arrays: Sequence[Array]) -> bool:
+        """Whether any of these has a value that is negative or NaN."""
+
+    # Making and moving arrays.
 
     @abstractmethod
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         """A real array on the device of `like`, laid out in `order`."""
 
-    @abstractmethod
-    def zeros_like(self, model: Array, count: int) -> list[Array]:
-        """New arrays with the shape, dtype and strides of a plain one that this host made."""
-
-    @abstractmethod
-    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
-        """As `zeros_like`, with the values of `sources`."""
+    def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
+        """As `zeros`, for an array that is about to be filled."""
+        return self.zeros(shape, dtype, order, like)
 
     @abstractmethod
     def as_parameter(self, x: Array, parameter: Array) -> Array:
@@ -74,43 +148,37 @@ class Host(ArrayOps):
         """A new float64 scalar for a parameter's state."""
 
     @abstractmethod
-    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
-        """The dtype of `value`, if it is one number that this parameter's engine can update."""
-
-    @abstractmethod
     def integers(self, values: Sequence[int]) -> Array:
         """An array in host memory."""
 
-    @abstractmethod
-    def any_negative(self, arrays: Sequence[Array]) -> bool:
-        """Whether any of these arrays of one shape has a value that is negative or NaN."""
+    def table(self, shape: Dims, like: Array) -> Array:
+        """float64 zeros that can meet `like`."""
+        return np.zeros(shape)
 
     @abstractmethod
     def copy(self, x: Array) -> Array: ...
 
-    @abstractmethod
-    def engine(self, parameter: Array, settings: "Settings") -> str:
-        """The name of the engine for this parameter: "cpu", "triton" or "array"."""
+    def wrap(self, x: Array) -> Array:
+        """This host's view of its own array, or of NumPy's."""
+        return x
 
-    @abstractmethod
-    def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch: ...
-
-    def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        """As `zeros`, for an array that is about to be filled."""
-        return self.zeros(shape, dtype, order, like)
-
-    def is_writable(self, x: Array) -> bool:
-        return True
+    def detached(self, x: Array) -> Array:
+        return x
 
     def assign(self, parameter: Array, values: Array) -> None:
         parameter[...] = values
 
-    def beside(self, x: Array, like: Array) -> Array:
-        """`x` on the device of `like`."""
+    def will_write(self, parameters: Sequence[Array]) -> None:
+        """Hear that these are about to be changed through their addresses."""
+
+    # The rest matters only to a host that has devices, or shards arrays across processes.
+
+    def to_device(self, x: Array, like: Array) -> Array:
         return x
 
-    def hypot(self, norms: Sequence[Array]) -> Array:
-        return hypot(*norms)
+    def must_stay(self, x: Array) -> bool:
+        """Whether reading an array would wait for a device, or cut a derivative or a trace."""
+        return False
 
     def can_fetch(self, x: Array) -> bool:
         return True
@@ -121,15 +189,10 @@ class Host(ArrayOps):
 
     def non_finite(self, gradients: Sequence[Array]) -> Array:
         """For each gradient, whether it holds NaN or infinity."""
-        values = (g.data if self.is_sparse(g) else g for g in gradients)
+        values = (g.tocoo().data if self.is_sparse(g) else g for g in gradients)
         return [not np.isfinite(x).all() for x in values]
 
-    def will_write(self, parameters: Sequence[Array]) -> None:
-        """Hear that these are about to be changed through their addresses."""
-
-    # The rest matters only to a host whose arrays can be sharded across processes.
-
-    def spread(self, x: Array, parameter: Array) -> Array:
+    def shard_like(self, x: Array, parameter: Array) -> Array:
         """This process's piece of state, as part of a whole that is sharded like the parameter."""
         return x
 
@@ -139,12 +202,8 @@ class Host(ArrayOps):
     def check_placement(self, x: Array, parameter: Array, name: str) -> None:
         """Refuse state that is sharded otherwise than its parameter."""
 
-    def scope(self, parameter: Array) -> Hashable:
-        """Equal for parameters whose shards lie on the same processes."""
+    def shards(self, parameters: Sequence[Array]) -> Shards | None:
         return None
-
-    def norm_joiner(self, parameters: Sequence[Array]) -> NormJoiner:
-        return lambda norms: self.hypot([norm for _, norm in norms])
 
 
 def check_indices(indices: Array, shape: Sequence[int], name: str) -> None:

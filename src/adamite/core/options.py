@@ -1,9 +1,10 @@
 """Reads and checks a group's options."""
 
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from math import inf, nextafter
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,25 +12,30 @@ from adamite.formats.noise import restarts_for
 from adamite.ops import Array
 from adamite.program import Decay, hyperparameters
 from adamite.rules import Rule
+from adamite.spec import Settings
 
+StateBits = Literal[8, 16, 32] | None
+ResidualBits = Literal[0, 8, 16] | None
 
-class Options(TypedDict, total=False):
-    """The keyword-only options that adamite adds to every optimizer."""
+OWN = (
+    "eps_root",
+    "max_grad_norm",
+    "skip_nonfinite",
+    "ema_decay",
+    "lazy",
+    "state_bits",
+    "residual_bits",
+    "cautious",
+    "cautious_decay",
+)
+"""The keyword-only options that adamite adds. None means that one is not set."""
 
-    eps_root: float
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    ema_decay: float | None
-    lazy: bool
-    state_bits: Literal[8, 16, 32] | None
-    residual_bits: Literal[0, 8, 16]
-
-
-OWN = tuple(Options.__annotations__)
+EXECUTION = ("foreach", "fused", "capturable", "differentiable", "use_triton")
 GLOBAL = ("max_grad_norm", "skip_nonfinite")
 STORAGE = ("state_bits", "residual_bits")
 
 _PLAIN = frozenset((float, int, bool, str, type(None)))
+_PLUMBING = frozenset(("self", "params", "options", "__class__"))
 _BUILT_IN = _PLAIN | {tuple, list, dict}
 _FINITE, _UNDER_ONE = nextafter(inf, 0), nextafter(1, 0)
 _ANY = -_FINITE, _FINITE, "finite"
@@ -54,7 +60,7 @@ _LABELS = {
     "beta2": "beta parameter at index 1",
 }
 _SPELLINGS = {"beta1": "betas[0]", "beta2": "betas[1]"}
-_FLAGS = (
+FLAGS = (
     "amsgrad",
     "maximize",
     "nesterov",
@@ -62,24 +68,24 @@ _FLAGS = (
     "decoupled_weight_decay",
     "lazy",
     "skip_nonfinite",
+    "cautious",
+    "cautious_decay",
 )
-WATCHED = ("max_grad_norm", *_FLAGS)
-"""Options that a step reads, besides its rule's numbers."""
 
 
-class Settings(NamedTuple):
-    """The options that decide which kernels run, and what state there is."""
+def rules_by_name() -> dict[str, type[Rule]]:
+    found: list[Any] = [Rule]
+    for rule in found:
+        found += rule.__subclasses__()
+    return {rule.__name__: rule for rule in found}
 
-    rule: Rule
-    decay: Decay
-    averaged: bool
-    lazy: bool
-    restarts: int | None
-    state_bits: int | None
-    residual_bits: int
-    differentiable: bool
-    capturable: bool
-    measures: bool  # the gradients' norm is needed
+
+def rule_of(group: Mapping[str, Any], default: type[Rule]) -> type[Rule]:
+    if (name := group.get("update_rule")) is None:
+        return default
+    if not isinstance(name, str) or (rule := rules_by_name().get(name)) is None:
+        raise ValueError(f"update_rule must be the name of a rule, not {name!r}")
+    return rule
 
 
 def read(
@@ -89,7 +95,8 @@ def read(
 
     `strict` is for a constructor's arguments. Otherwise it refuses only what has no step.
     """
-    given = dict(group)
+    rule_type = rule_of(group, rule_type)
+    given = {**rule_type.shared, **group}
     if "betas" in given:
         try:
             given["beta1"], given["beta2"] = given["betas"]
@@ -97,51 +104,58 @@ def read(
             raise ValueError(f"betas must be a pair of numbers, not {given['betas']!r}") from None
     if given.get("eps_root") and "eps_root" not in rule_type.numbers:
         raise ValueError(f"{rule_type.__name__} takes no square root, so it has no eps_root")
-    for flag in _FLAGS:
+    for flag in FLAGS:
         if given.get(flag) not in (None, False, True):
             raise TypeError(f"{flag} must be True or False, not {given[flag]!r}")
-    averaged = given.get("ema_decay") is not None
-    if not averaged:
-        given["ema_decay"] = 0.0
-    numbers = {
-        name: number(name, given.get(name, 0.0), strict, rule_type.corrected_by)
-        for name in hyperparameters(rule_type)
-    }
+    averaged, clips = given.get("ema_decay") is not None, given.get("max_grad_norm") is not None
+    given["ema_decay"] = given["ema_decay"] if averaged else 0.0
+    given["max_grad_norm"] = given["max_grad_norm"] if clips else inf
+    numbers = {name: given.get(name, 0.0) for name in hyperparameters(rule_type)}
+    for name, value in numbers.items():
+        low, high, _ = _RANGES.get(name, _NOT_NEGATIVE)
+        if type(value) is not float or not low <= value <= high:
+            shared = name in rule_type.shared
+            numbers[name] = value if shared else number(name, value, strict, rule_type.corrected_by)
     numbers["direction"] = -1.0 if given.get("maximize") else 1.0
 
-    rule = rule_type.from_options(given)
+    rule = with_caution(
+        rule_type.from_options(given), given.get("cautious"), given.get("cautious_decay")
+    )
     if strict:
         rule.check_options(given)
     for slot in rule.slots:
         if slot.initial in given:
             number(slot.initial, given[slot.initial])
-    decay: Decay = "decoupled" if given.get("decoupled_weight_decay") else "coupled"
+    decoupled = given.get("decoupled_weight_decay") or rule.cautious_decay
+    decay: Decay = rule.decay or ("decoupled" if decoupled else "coupled")
     decays = not isinstance(numbers["weight_decay"], float) or numbers["weight_decay"] != 0
+    lazy = rule.lazy if given.get("lazy") is None else bool(given["lazy"])
     settings = Settings(
         rule,
         decay if decays else None,
-        averaged,
-        lazy := bool(given.get("lazy", rule.lazy)),
-        restarts_for(slowest_decay(numbers), lazy),
         *storage(given),
+        restarts_for(slowest_decay(numbers), lazy),
+        averaged,
+        clips or bool(given.get("skip_nonfinite")),
+        lazy,
         bool(given.get("differentiable")),
         bool(given.get("capturable", True)),  # an optimizer with no such option always is
-        norm_limit(given) is not None,
     )
     return settings, numbers
+
+
+def with_caution(rule: Rule, cautious: object, cautious_decay: object) -> Rule:
+    if not (cautious or cautious_decay):
+        return rule
+    if not rule.keeps_momentum:
+        raise ValueError(f"{type(rule).__name__} keeps no first moment, so it cannot be cautious")
+    return replace(rule, cautious=bool(cautious), cautious_decay=bool(cautious_decay))
 
 
 def slowest_decay(numbers: Mapping[str, Any]) -> float:
     """The largest share of itself that a slot keeps at a step, or 1 if that is not known."""
     decays = [numbers[name] for name in ("beta1", "beta2", "alpha", "momentum") if name in numbers]
     return max((x if isinstance(x, float | int) else 1.0 for x in decays), default=1.0)
-
-
-def norm_limit(group: Mapping[str, Any]) -> Array:
-    """What the gradients' norm is clipped to: infinity only to skip, or None for neither."""
-    if (limit := group.get("max_grad_norm")) is not None:
-        return number("max_grad_norm", limit)
-    return inf if group.get("skip_nonfinite") else None
 
 
 def number(
@@ -175,15 +189,19 @@ def number(
     return result
 
 
-def initial_values(rule: Rule, group: Mapping[str, Any]) -> dict[str, float]:
-    """What each slot starts from."""
-    return {slot.name: float(group.get(slot.initial or "", 0)) for slot in rule.slots}
+def initial_values(rule: Rule, group: Mapping[str, Any]) -> dict[str, float | str]:
+    """What each slot starts from: a number, or "weight"."""
+    return {
+        slot.name: "weight" if slot.initial == "weight" else float(group.get(slot.initial or "", 0))
+        for slot in rule.slots
+    }
 
 
 def storage(group: Mapping[str, Any]) -> tuple[int | None, int]:
     """A group's `state_bits` and `residual_bits`."""
     state_bits = _choice("state_bits", group.get("state_bits"), (None, 32, 16, 8))
-    return state_bits, _choice("residual_bits", group.get("residual_bits", 8), (0, 8, 16))
+    kept = group.get("residual_bits")
+    return state_bits, 8 if kept is None else _choice("residual_bits", kept, (0, 8, 16))
 
 
 def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
@@ -192,20 +210,25 @@ def _choice(name: str, value: Any, allowed: tuple[int | None, ...]) -> Any:
     return value and int(value)
 
 
-def clip_ratio(limit: Array, norm: Array) -> Array:
-    """What clipping multiplies gradients by, if it is under 1. The margin is torch's."""
-    return limit / (norm + 1e-6)
-
-
-def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
-    for name in GLOBAL:
+def _disagreement(groups: Sequence[Mapping[str, Any]]) -> tuple[str, list[float]] | None:
+    for name in GLOBAL if len(groups) > 1 else ():
         # One tensor is not read, as it may be on a device.
         given = {id(value): value for value in (group.get(name) for group in groups)}
         if len(given) > 1 and len(values := {float(x or 0) for x in given.values()}) > 1:
-            raise ValueError(
-                f"{name} applies to all groups at once, but they have {sorted(values)}. "
-                "Pass it to the optimizer"
-            )
+            return name, sorted(values)
+    return None
+
+
+def agree(groups: Sequence[Mapping[str, Any]]) -> bool:
+    return _disagreement(groups) is None
+
+
+def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
+    if found := _disagreement(groups):
+        raise ValueError(
+            f"{found[0]} applies to all groups at once, but they have {found[1]}. "
+            "Pass it to the optimizer"
+        )
 
 
 def plain(value: Any) -> Any:
@@ -248,12 +271,22 @@ def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
     Our own options appear only when set, so that checkpoints otherwise have torch's keys.
     """
-    options = arguments["options"]
-    for name in options.keys() - OWN:
+    more = arguments.get("options", {})
+    for name in more.keys() - OWN if more else ():
         raise TypeError(f"{type(arguments['self']).__name__} has no option {name!r}")
-    plumbing = ("self", "params", "options", "__class__")
-    named = {name: value for name, value in arguments.items() if name not in plumbing}
-    return without_configs(named | {k: v for k, v in options.items() if v is not None})
+    given = {**arguments, **more}.items()
+    return without_configs(
+        {k: v for k, v in given if k not in _PLUMBING and not (v is None and k in OWN)}
+    )
+
+
+def first_rate(lr: Any, wanted: bool) -> dict[str, float]:
+    """The option by which Lion's decay can be made independent of the rate's size."""
+    if not wanted:
+        return {}
+    if (first := float(lr(0) if callable(lr) else lr)) <= 0:
+        raise ValueError("decoupled_weight_decay divides by the first lr, which must be positive")
+    return {"first_lr": first}
 
 
 def beta_from_half_life(half_life: float, batch_size: float = 1) -> float:

@@ -1,6 +1,6 @@
 """Finds arrays that share memory, which threads would race to write."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adamite.engines.memory import Dims, View
+from adamite.engines.memory import View
 from adamite.ops import ITEMSIZE
+from adamite.spec import Dims
 
 _MOST_WORK = 10**6
 
@@ -38,33 +39,6 @@ def sharing(views: Sequence[View]) -> Iterator[tuple[int, int]]:
             if _share(views[other], views[index]):
                 yield min(other, index), max(other, index)
         unfinished.append((end, index))
-
-
-def extents(placed: Iterable[tuple[Mapping[str, View], NDArray[np.int64]]]) -> NDArray[np.int64]:
-    """Two rows: sorted starts, and the furthest end of any array that starts no later.
-
-    Each set of views comes with rows of addresses, which have a column for each view.
-    """
-    parts: list[NDArray[Any]] = [np.zeros((1, 2), np.int64)]
-    for views, addresses in placed:
-        parts.append(
-            (addresses[..., None] + [view.reach for view in views.values()]).reshape(-1, 2)
-        )
-    spans = np.concatenate(parts)
-    empty = spans[:, 0] == spans[:, 1]
-    empty[0] = False
-    starts, ends = spans[~empty].T
-    order = starts.argsort()
-    return np.array([starts[order], np.maximum.accumulate(ends[order])])
-
-
-def lie_apart(extents: NDArray[np.int64]) -> bool:
-    return bool((extents[0, 1:] >= extents[1, :-1]).all())
-
-
-def touches(extents: NDArray[np.int64], start: int, end: int) -> bool:
-    """Whether these bytes may share memory with any of the `extents`."""
-    return bool(end > start and extents[1, extents[0].searchsorted(end) - 1] > start)
 
 
 @lru_cache(maxsize=4096)

@@ -1,172 +1,256 @@
-"""The tables for a step, built once with every check, and reused while nothing moves."""
+"""Keeps the engines' tables true to the parameters, a row at a time."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from adamite.core import options
-from adamite.core.groups import Group, GroupWatch, members
-from adamite.core.guard import ALL_BOUND, Guard, is_readable, readable
+from adamite.core.groups import Group, GroupWatch, Roster
 from adamite.core.host import Host
-from adamite.core.overlap import extents, touches
-from adamite.core.tasks import State, make_tasks
-from adamite.engines.memory import Batch, Tables, Task
-from adamite.ops import Array
+from adamite.core.joins import StageRunner, check_overall
+from adamite.core.placement import Bucket, EngineKey, Placer, State
+from adamite.engines.extents import Extents
+from adamite.engines.memory import Binding, Engine, Rows, Tables, Task
+from adamite.engines.stages import stages_of
+from adamite.ops import ITEMSIZE, Array
 from adamite.program import hyperparameters
 from adamite.rules import Rule
+from adamite.snapshots.base import CHANGED, CLEAN, is_readable, readable
+from adamite.spec import Settings
 
 
 class Plan:
-    """It keeps no state alive: the guard finds that again at each step, and holds it till the end.
+    """It lasts while the groups keep their parameters and settings, and holds none of the state.
 
     `containers` are others in which the user may replace a parameter.
     """
 
     def __init__(
-        self,
-        host: Host,
-        rule: type[Rule],
-        groups: Sequence[Group],
-        state: State,
-        gradients_of: Any,
-        containers: Sequence[Any],
+        self, host: Host, rule: type[Rule], groups: Sequence[Group], containers: Sequence[Any] = ()
     ) -> None:
-        self._host = host
-        numbers = np.zeros((len(groups), len(hyperparameters(rule))))
+        self._host, rules = host, [options.rule_of(group, rule) for group in groups]
+        numbers = np.zeros((len(groups), max(len(hyperparameters(each)) for each in set(rules))))
         self._watches = [GroupWatch(rule, *pair) for pair in zip(groups, numbers, strict=True)]
         options.check_agreement(groups)
-        self._shallow = len(containers)
-        self._containers = [*containers, *(watch.params for watch in self._watches)]
-        lists = all(type(watch.params) is list for watch in self._watches)
-        self._readable = lists and all(map(is_readable, containers))
-        roots = self._roots(state)
-        pairs = zip(groups, roots[self._shallow :], strict=False)
-        self.members = list(members([{**group, "params": params} for group, params in pairs]))
-        self.parameters = [parameter for _, parameter, _ in self.members]
-        self.measures = any(watch.settings.measures for watch in self._watches)
-        if self.measures:
-            self._join_norms = host.norm_joiner(self.parameters)
-        self._addresses = np.zeros(len(self.parameters), np.int64)
+        settings = [watch.settings for watch in self._watches]
+        self.clips = settings[0].clips
+        self.sharing = [(each, k) for k, each in enumerate(rules) if each.shared]
+        """The groups whose rules keep scalars for the whole optimizer."""
 
-        settings, gradients = [w.settings for w in self._watches], gradients_of(self.parameters)
-        places, entries = make_tasks(host, groups, settings, self.members, state, gradients)
-        tables = Tables(self._addresses, numbers, [watch.values for watch in self._watches])
-        self.batches: list[Batch] = []
-        self._work: dict[int, tuple[str, Batch, Task]] = {}
-        for place, tasks in places.items():
-            self.batches.append(host.batch(place.engine, tasks, tables))
-            for task in tasks:
-                work = place.engine, self.batches[-1], task
-                self._work.update(dict.fromkeys(task.indices, work))
-                for group in set(task.groups) if place.engine == "cpu" else ():
-                    self._watches[group].keep_on_host()
+        self._others, self._lists = list(containers), [watch.params for watch in self._watches]
+        self._containers: list[Any] | None = None
+        copies = self._readable_containers()
+        if all(map(is_readable, containers)) and all(type(x) is list for x in self._lists):
+            self._containers = copies
+        self.roster = roster = Roster(groups, copies[len(containers) :])
+        self.parameters, self._keys = roster.parameters, host.keys(roster)
 
-        tasks = [task for some in places.values() for task in some]
-        self._unbound, self._scopes = set(tasks), [place.scope for place in places]
-        self._written = extents((task.views, task.addresses) for task in tasks)
-        self._guard: Guard | None = None
-        self._entries: Sequence[Any] | None = entries
-        # Compiled code cannot read the array engine's tensors, or a mapping with its own lookup.
-        if all(place.engine != "array" for place in places) and all(
-            map(is_readable, (state, *filter(None, entries)))
-        ):
-            rank = max((len(task.order) for task in tasks), default=0)
-            self._guard, self._entries = (
-                Guard(host.reader, rank, self._written, self._addresses),
-                None,
-            )
-            self._guard.remember(roots, self._shallow)
-            # The picture names keys by their addresses, which must not be reused.
-            self._keys = [*state, *(k for x in state.values() if isinstance(x, dict) for k in x)]
+        by_settings = {each: stages_of(each.program("float32", 0), True) for each in set(settings)}
+        self.stages = stages = [by_settings[each] for each in settings]
+        check_overall(stages, rules)
+        values, sizes = [watch.values for watch in self._watches], host.sizes(self.parameters)
+        tables = Tables.of(
+            self.parameters, roster.group_of, sizes, numbers, values, stages, roster.group_of
+        )
+        self._tables = tables
+        shards = host.shards(self.parameters) if tables.last_stage else None
+        self._runner = StageRunner(host, tables, stages, shards)
+        self._placer = Placer(host, roster, self._keys, settings)
+        self._extents = Extents(len(self.parameters))
+        self._snapshot = host.snapshot(tables, self._keys, copies, self._extents)
+        self._placed: list[Any] = [None] * len(self.parameters)  # each row's task and engine
+        self._engines: dict[EngineKey, Engine] = {}
+        self.engines: list[Engine] = []
+        self._state_type: type | None = None
 
-    @property
-    def reusable(self) -> bool:
-        return self._guard is not None
-
-    @property
-    def limit(self) -> Array:
-        """What the gradients' norm is clipped to."""
-        return self._watches[0].limit
-
-    def _roots(self, state: State) -> list[Any]:
-        others, lists = self._containers[: self._shallow], self._containers[self._shallow :]
-        return [*map(readable, others), *(x if type(x) is list else list(x) for x in lists), state]
+    def _readable_containers(self) -> list[Any]:
+        return [
+            *map(readable, self._others),
+            *(x if type(x) is list else list(x) for x in self._lists),
+        ]
 
     def refresh(self, groups: Sequence[Group]) -> bool:
         """Take up changed hyperparameters. False if the groups need another plan."""
         if len(groups) != len(self._watches):
             return False
-        if all(map(GroupWatch.is_steady, self._watches, groups)):
-            return True
-        for watch, group in zip(self._watches, groups, strict=True):
-            if not watch.is_steady(group) and not watch.refresh(group):
-                return False
-        try:
-            options.check_agreement(groups)
-        except ValueError:
-            return False
-        return True
+        changed = False
+        for watch, group in zip(self._watches, groups, strict=False):
+            if not watch.is_steady(group):
+                if not watch.refresh(group):
+                    return False
+                changed = True
+        return not changed or options.agree(groups)
+
+    def steady_options(self, index: int, group: Group) -> tuple[Settings, dict[str, Array]] | None:
+        """What `options.read` would give for a group, if that is known."""
+        watches = self._watches[index : index + 1]
+        return next(((w.settings, w.values) for w in watches if w.is_steady(group)), None)
 
     def bind(self, state: State, gradients: list[Array]) -> list[Any] | None:
-        """Hand the gradients to the engines.
+        """Check each row that has a gradient, and hand the gradients to the engines.
 
-        Returns references that the caller must hold through the step, or None if something
-        has changed and another plan is needed.
+        Returns references that the caller must hold through the step, or None if a container of
+        parameters has changed and another plan is needed.
         """
-        guard = self._guard
-        if guard is None:
-            present = (index for index, gradient in enumerate(gradients) if gradient is not None)
-            return [] if all(self._attend(index, gradients, state) for index in present) else None
-        held = [*self._containers, state] if self._readable else self._roots(state)
-        index = guard.check(held, gradients)
-        while index != ALL_BOUND:
-            if index is None or not self._attend(index, gradients, state):
-                return None
-            index = guard.bind(gradients, index + 1)
+        held = [state, gradients, *(self._containers or self._readable_containers())]
+        if type(state) is not self._state_type:
+            held[0] = readable(state)
+            self._state_type = type(state) if held[0] is state else None
+        outcome = self._snapshot.check(held)
+        if outcome == CLEAN:
+            return held
+        if outcome == CHANGED:
+            return None
+        stale, odd = self._snapshot.findings()
+        entries: dict[int, Any] = {}
+        if stale:
+            for row in odd:
+                self._host.gradient(gradients[row], self.parameters[row], self.roster.name(row))
+            entries = self._place(stale, state, gradients, held)
+            self._snapshot.bind(gradients)
+            _, odd = self._snapshot.findings()
+        for row in odd:
+            self._bind_gradient(row, gradients, entries, state)
+        for engine in self.engines:
+            if (row := engine.check_entries()) is not None:
+                self._host.gradient(gradients[row], self.parameters[row], self.roster.name(row))
+                raise IndexError(f"{self.roster.name(row)}: its sparse gradient has a bad index")
         return held
 
-    def _attend(self, index: int, gradients: list[Array], state: State) -> bool:
-        """Bind a gradient that is sparse, or unlike the last one."""
-        if index not in self._work:
+    def _place(
+        self, rows: Rows, state: State, gradients: list[Array], held: list[Any]
+    ) -> dict[int, Any]:
+        """Check rows afresh, make their state, and give them to engines.
+
+        Returns the state of those that the snapshot cannot watch, and so are placed at each step.
+        """
+        self._drop(rows)
+        checked = self._placer.check(rows, state, gradients)
+        spans = np.concatenate([each.spans().reshape(-1, 2) for each in checked])
+        if self._extents.would_overlap(spans):
+            # Rows with no gradient have not been checked, and may long since have moved.
+            rows = sorted({*rows, *(row for row, placed in enumerate(self._placed) if placed)})
+            self._drop(rows)
+            checked = self._placer.in_turns(self._placer.check(rows, state, gradients))
+        unwatched: dict[int, Any] = {}
+        tasks = self._placer.make_tasks(checked, state)
+        for bucket in checked:
+            self._extents.add(bucket.rows, bucket.spans())
+        self._extents.commit()
+        for bucket, task in zip(checked, tasks, strict=True):
+            held += [[*entry.values()] for entry in bucket.entries]
+            if not self._give(bucket, task, gradients):
+                unwatched.update(zip(bucket.rows, bucket.entries, strict=True))
+        return unwatched
+
+    def _drop(self, rows: Rows) -> None:
+        self._snapshot.forget(rows, state_too=True)
+        if placed := [row for row in rows if self._placed[row]]:
+            for engine in self.engines:
+                engine.drop(placed)
+            for row in placed:
+                self._placed[row] = None
+        self._extents.remove(rows)
+
+    def _give(self, bucket: Bucket, task: Task, gradients: list[Array]) -> bool:
+        """True if the snapshot now watches these rows."""
+        host, rows, entries = self._host, task.rows, bucket.entries
+        engine = self._engine(bucket.engine, bucket.parameters[0])
+        engine.place(task)
+        placed = task, engine, bucket.engine
+        for row in rows:
+            self._placed[row] = placed
+        if bucket.engine.name == "array":
             return False
-        host, guard = self._host, self._guard
-        (engine, batch, task), (_, parameter, name) = self._work[index], self.members[index]
-        # The first gradient to come is the best guess at those of the later twins.
-        twin = bisect_left(task.indices, index)
-        served = slice(twin, None if task in self._unbound else twin + 1)
-        entry = self._entries[index] if self._entries else state.get(host.key(parameter, name), {})
-        if guard:
-            guard.forget(index)
-        self._addresses[index] = 0
-        gradient = gradients[index] = host.gradient(gradients[index], parameter, name)
-        if host.is_sparse(gradient):
-            entries = host.sparse(gradient) if engine == "cpu" else None
-            if entries and touches(self._written, *byte_bounds(entries.values)):
-                entries = entries._replace(values=entries.values.copy())
-            batch.bind(task, served, gradient, entries, entry)
-            return True
-        view = host.view(gradient, f"the gradient of {name}")
-        if touches(self._written, *(view.address + offset for offset in view.reach)):
-            gradient = gradients[index] = host.copy(gradient)
-            view = host.view(gradient, name)
-        if engine != "array" and view.size and not view.address:
-            raise RuntimeError(f"the gradient of {name} has no memory that a kernel could read")
-        self._addresses[index] = view.address or 1
-        if batch.bind(task, served, gradient, view, entry) and guard:
-            guard.expect(task.indices[served], gradient, view)
-            self._unbound.discard(task)
+        for group in (
+            set(self.roster.group_of[rows].tolist()) if bucket.engine.name == "cpu" else ()
+        ):
+            self._watches[group].keep_on_host()
+
+        gradient = gradients[rows[0]]
+        plain = gradient is not None and host.kind(gradient, None) is not None
+        if plain and host.gradient(gradient, bucket.parameters[0], "") is gradient:
+            view = host.view(gradient, "")
+            if engine.bind(task, rows, gradient, view, entries[0]) is Binding.BY_ADDRESS:
+                (low, high), more = view.reach, (task.sizes - view.size) * ITEMSIZE[view.dtype]
+                self._snapshot.expect(rows, gradients, low, high + more)
+        if not entries[0]:
+            entries = [entry if isinstance(entry, dict) else {} for entry in entries]
+        if not all(map(is_readable, {type(entry): entry for entry in entries}.values())):
+            return False
+        self._snapshot.remember(
+            rows, entries, [key in task.views or key == "dim_order" for key in entries[0]]
+        )
         return True
 
-    def norm(self) -> Array:
-        """The global norm of the bound gradients."""
-        norms = [batch.norm() for batch in self.batches]
-        return self._join_norms(list(zip(self._scopes, norms, strict=True)))
+    def _engine(self, key: EngineKey, like: Array) -> Engine:
+        if key not in self._engines:
+            self._engines[key] = self._host.engine(key.name, self._tables, like)
+            self.engines = [self._engines[each] for each in sorted(self._engines)]
+        return self._engines[key]
 
-    def stepped(self, gradients: Sequence[Array]) -> list[Array]:
+    def _bind_gradient(
+        self, row: int, gradients: list[Array], entries: dict[int, Any], state: State
+    ) -> None:
+        """Bind a gradient that is sparse, or unlike the row's last one."""
+        host, (task, engine, key), parameter = self._host, self._placed[row], self.parameters[row]
+        name, addresses = self.roster.name(row), self._tables.gradients
+        if engine.takes_entries and host.is_sparse(gradients[row]):
+            given = host.sparse(gradients[row], parameter, name)
+            if self._is_written(given.values, given.values + given.value_bytes, gradients):
+                given = host.sparse(host.copy(gradients[row]), parameter, name)
+            if engine.bind_entries(task, row, parameter.shape, given):
+                self._snapshot.forget([row], state_too=False)
+            return
+
+        self._snapshot.forget([row], state_too=False)
+        gradient = gradients[row] = host.gradient(gradients[row], parameter, name)
+        view = None if host.is_sparse(gradient) else host.view(gradient, f"the gradient of {name}")
+        if (
+            view
+            and view.address
+            and self._is_written(*(view.address + x for x in view.reach), gradients)
+        ):  # type: ignore[call-arg]
+            gradient = gradients[row] = host.copy(gradient)
+            view = host.view(gradient, name)
+        if view and view.size and not view.address and key.name != "array":
+            raise RuntimeError(f"the gradient of {name} has no memory that a kernel could read")
+        addresses[row] = (view and view.address) or 1
+        entry = entries[row] if row in entries else state.get(self._keys[row], {})
+        binding = engine.bind(task, [row], gradient, view, entry)
+        if binding is Binding.DECLINED:
+            addresses[row] = 0
+            self._engine(key._replace(name="array"), parameter).bind(
+                task, [row], gradient, view, entry
+            )
+        elif binding is Binding.BY_ADDRESS and view:
+            self._snapshot.expect([row], gradients, *view.reach)
+
+    def _is_written(self, start: int, end: int, gradients: Sequence[Array]) -> bool:
+        if not self._extents.touches(start, end):
+            return False
+        # The memory may have been freed by a row that has had no gradient since.
+        self._drop([row for row in self._extents.owners(start, end) if gradients[row] is None])
+        self._extents.refresh()
+        return self._extents.touches(start, end)
+
+    def stepped(self) -> Sequence[Array]:
         """The parameters that have a gradient."""
-        if self._guard and self._guard.all_present:
+        if not self._tables.absent[0]:
             return self.parameters
-        return [p for p, g in zip(self.parameters, gradients, strict=True) if g is not None]
+        return [self.parameters[row] for row in self._tables.present().tolist()]
+
+    def run(self, scale: Array) -> None:
+        if self._runner.pauses:
+            self._runner.run(self.engines, scale)
+        else:
+            for engine in self.engines:
+                engine.finish(0, scale, False)
+
+    def report(self, column: int, row: int | None = None) -> Array:
+        """One of the program's reports on the last step, from this row or any that it ran."""
+        for engine in self.engines:
+            if (value := engine.report(row, column)) is not None:
+                return value
+        return None

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from adamite.core.groups import Member
+from adamite.core.groups import Roster
 from adamite.core.host import Host
 from adamite.ops import Array
 
@@ -21,7 +21,7 @@ class SkipAlarm:
         self._count: tuple[int, Callable[[], Any]] | None = None
         self._search: tuple[list[str], Callable[[], Any]] | None = None
 
-    def note(self, skipped: Array, members: Sequence[Member], gradients: Sequence[Array]) -> None:
+    def note(self, skipped: Array, roster: Roster, gradients: Sequence[Array]) -> None:
         """Call after each step that could have been skipped."""
         self._steps += 1
         due = self._steps % SKIPS_IN_A_ROW == 1
@@ -34,9 +34,7 @@ class SkipAlarm:
             self._last, self._count = now, None
             streak = last is not None and now[0] - last[0] == now[1] - last[1]
             if streak and not self._warned:
-                pairs = [
-                    (m[2], g) for m, g in zip(members, gradients, strict=True) if g is not None
-                ]
+                pairs = [(roster.name(k), g) for k, g in enumerate(gradients) if g is not None]
                 found = self._host.non_finite([gradient for _, gradient in pairs])
                 self._search = [name for name, _ in pairs], self._host.fetch(found)
             self._warned = streak

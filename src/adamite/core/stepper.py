@@ -1,16 +1,14 @@
-"""One optimizer step: check, measure, decide, update."""
+"""One optimizer step: check and bind, run the stages, and keep what they report."""
 
 from collections.abc import Callable, Sequence
-from math import inf, nan
 from typing import Any
 
 from adamite.core import forks
 from adamite.core.groups import Group
 from adamite.core.host import Host
-from adamite.core.options import clip_ratio
+from adamite.core.placement import State
 from adamite.core.plan import Plan
 from adamite.core.skips import SkipAlarm
-from adamite.core.tasks import State
 from adamite.ops import Array
 from adamite.rules import Rule
 
@@ -27,7 +25,7 @@ class Stepper:
         self.skipped_count: Array = 0
         self.taken = 0
         self.averaging = False
-        self._alarm = SkipAlarm(host)
+        self._alarm: SkipAlarm | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         counts = {"skipped_count": int(self.skipped_count), "taken": self.taken}
@@ -38,13 +36,10 @@ class Stepper:
         groups: Sequence[Group],
         state: State,
         gradients_of: Callable[[list[Array]], list[Array]],
-        before_planning: Callable[[], Sequence[Any]] = tuple,
+        new_plan: Callable[[], Plan],
         scale: Array = 1.0,
     ) -> None:
-        """`gradients_of` gives a new list. `scale` multiplies them, and NaN skips the step.
-
-        `before_planning` brings the groups up to date, and gives the plan's `containers`.
-        """
+        """`gradients_of` gives a new list. `scale` multiplies them, and NaN skips the step."""
         if forks.waiting:
             forks.give_way()
         with self.lock:
@@ -53,41 +48,59 @@ class Stepper:
             plan, held = self.plan, None
             try:
                 if plan and plan.refresh(groups):
-                    gradients = gradients_of(plan.parameters)
-                    held = plan.bind(state, gradients)
+                    held = plan.bind(state, gradients := gradients_of(plan.parameters))
                 if not plan or held is None:
-                    self.plan, containers = None, before_planning()
-                    plan = Plan(self.host, self.rule, groups, state, gradients_of, containers)
-                    self.plan = plan if plan.reusable else None
-                    gradients = gradients_of(plan.parameters)
-                    if (held := plan.bind(state, gradients)) is None:
-                        raise RuntimeError("the parameters or their state changed during a step")
-                if plan.measures:
-                    scale = self._clipped(plan, scale)
-                self._update(plan, gradients, scale)
-                if plan.measures:
-                    self._alarm.note(self.skipped_count, plan.members, gradients)
+                    self.plan = None
+                    plan = self.plan = new_plan()
+                    if (
+                        held := plan.bind(state, gradients := gradients_of(plan.parameters))
+                    ) is None:
+                        raise RuntimeError("the parameters changed during a step")
+                # These come first, as an interrupt arrives only once the weights have changed.
+                self.taken += 1
+                self.host.will_write(plan.stepped())
+                plan.run(scale)
+                if plan.clips or scale.__class__ is not float or scale != scale or plan.sharing:
+                    self._take_reports(plan, groups, gradients, scale)
+                else:
+                    self.skipped = False
             finally:
-                for batch in plan.batches if plan else ():
-                    batch.release()
+                for engine in plan.engines if plan else ():
+                    engine.release()
 
-    def _clipped(self, plan: Plan, scale: Array) -> Array:
-        host, limit = self.host, plan.limit
-        norm = self.norm = plan.norm() * scale
-        if isinstance(norm, float):
-            return scale * min(clip_ratio(float(limit), norm), 1.0) if norm < inf else nan
-        if not isinstance(limit, float):
-            limit = host.beside(limit.reshape(()), norm)
-        if not isinstance(limit, float) or limit < inf:
-            scale = scale * host.minimum(clip_ratio(limit, norm), 1.0)
-        return scale + 0 * norm
-
-    def _update(self, plan: Plan, gradients: list[Array], scale: Array) -> None:
+    def _take_reports(
+        self, plan: Plan, groups: Sequence[Group], gradients: list[Array], scale: Array
+    ) -> None:
+        if plan.clips:
+            norm = plan.report(1)
+            self.norm, scale = (0.0, scale) if norm is None else (norm, plan.report(0))
         skipped = self.skipped = scale != scale
         self.skipped_count += skipped
-        if skipped is not True:
-            # These come first, as an interrupt arrives only once the weights have changed.
-            self.taken += 1
-            self.host.will_write(plan.stepped(gradients))
-            for batch in plan.batches:
-                batch.step(scale)
+        self.taken -= skipped is True
+        for rule in {rule for rule, _ in plan.sharing}:
+            self._share(plan, rule, groups, gradients, skipped)
+        if plan.clips:
+            self._alarm = self._alarm or SkipAlarm(self.host)
+            self._alarm.note(self.skipped_count, plan.roster, gradients)
+
+    def _share(
+        self,
+        plan: Plan,
+        rule: type[Rule],
+        groups: Sequence[Group],
+        gradients: list[Array],
+        skipped: Array,
+    ) -> None:
+        """Scalars for the whole optimizer are kept in each group that has their rule."""
+        chosen, group_of = {k for each, k in plan.sharing if each is rule}, plan.roster.group_of
+        row = next(
+            (k for k, g in enumerate(gradients) if g is not None and group_of[k] in chosen), None
+        )
+        if row is None or skipped is True:
+            return
+        for column, (name, initial) in enumerate(rule.shared.items(), 1 + plan.clips):
+            value, old = plan.report(column, row), groups[group_of[row]].get(name, initial)
+            if not isinstance(value, float):
+                value = value + 0 if skipped is False else self.host.where(skipped, old, value)
+            for index in chosen:
+                groups[index][name] = value

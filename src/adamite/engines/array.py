@@ -1,161 +1,164 @@
-"""The array engine: runs programs with a framework's own operations.
+"""The array engine: runs programs with a framework's own operations, one tensor at a time.
 
-It serves devices that have no kernels of ours, and steps that autograd must see through.
+It serves devices that have no kernels of ours, and steps that autograd or a tracer must see.
 """
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from math import prod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from adamite.engines.memory import Dims, Sparse, Task, View, inverse, permute
-from adamite.formats.blocks import in_block_order
-from adamite.ops import BLOCK, HALVES, Array, Operand, Ops
-from adamite.program import Program
+from adamite.engines.frame import Frame
+from adamite.engines.memory import Binding, Engine, Line, Rows, Tables, Task, View
+from adamite.engines.replay import replay
+from adamite.engines.stages import Reduction, stages_of
+from adamite.ops import Array
+from adamite.program import Outcome, Program
 
 
-class ArrayOps(Ops):
-    """`Ops` on a framework's arrays. Blocks are the rows of a two-dimensional array."""
+@dataclass
+class _Work:
+    """One tensor's step. For a lazy step on sparse rows, `arrays` are copies of those rows."""
 
-    @abstractmethod
-    def real(self, x: Array) -> Array:
-        """This process's elements of `x`, with complex ones viewed as pairs."""
-
-    @abstractmethod
-    def permute(self, x: Array, order: Dims) -> Array: ...
-
-    @abstractmethod
-    def padded(self, x: Array, length: int) -> Array:
-        """A new flat array: `x`, then zeros up to `length`."""
-
-    @abstractmethod
-    def arange(self, start: int, stop: int, like: Array) -> Array:
-        """int32 values, which wrap past its range."""
-
-    def flat(self, x: Array, order: Dims) -> Array:
-        return self.permute(self.real(x), order).reshape(-1)
-
-    def widened(self, x: Array, operand: Operand) -> Array:
-        """An operand's values in the dtype in which programs take them."""
-        if operand.dtype in HALVES:
-            x = self.bitcast(x, "int16")
-        return x if operand.dtype in ("float32", "float64") else self.cast(x, "int32")
-
-    def narrowed(self, x: Array, operand: Operand) -> Array:
-        """The reverse of `widened`."""
-        if operand.dtype in HALVES:
-            return self.bitcast(self.cast(x, "int16"), operand.dtype)
-        return self.cast(x, operand.dtype)
-
-    def load(self, flat: Array, operand: Operand) -> Array:
-        """A flat array, copied into rows of one block and widened."""
-        if operand.per_block:
-            return self.padded(flat, len(flat)).reshape(-1, 1)
-        x = self.padded(flat, -(-len(flat) // BLOCK) * BLOCK).reshape(-1, BLOCK)
-        return self.widened(x, operand)
-
-    def unload(self, x: Array, operand: Operand, length: int) -> Array:
-        """The reverse of `load`."""
-        return self.narrowed(x.reshape(-1)[:length], operand)
-
-    def positions(self, start: int, length: int, like: Array) -> Array:
-        return self.arange(start, start + -(-length // BLOCK) * BLOCK, like).reshape(-1, BLOCK)
+    task: Task
+    row: int
+    program: Program
+    arrays: dict[str, Array]
+    gradient: Array
+    lines: dict[Reduction, Array] = field(default_factory=dict)
+    reports: Sequence[Array] = ()
 
 
-def apply(
-    xp: ArrayOps,
-    program: Program,
-    coefficients: Mapping[str, Array],
-    arrays: Mapping[str, Array],
-    order: Dims,
-) -> dict[str, Array]:
-    """New arrays for the operands that change. `order` is that of the elements' positions."""
-    operands = {operand.name: operand for operand in program.operands}
-    real = {name: xp.real(arrays[name]) for name in operands}
-    shape = permute(tuple(real["weight"].shape), order)
-    if not program.blocked:
-        # Tensor subclasses may offer little more than arithmetic. The product is also a copy,
-        # which autograd needs as the array is about to be overwritten.
-        stored = {name: xp.widened(x * 1, operands[name]) for name, x in real.items()}
-        position = None
-        if program.stochastic:
-            position = xp.arange(0, prod(shape), real["weight"]).reshape(shape)
-            position = xp.permute(position, inverse(order))
-        new = program.apply(xp, coefficients, stored, position)
-        return {name: xp.narrowed(x, operands[name]) for name, x in new.items()}
+class ArrayEngine(Engine):
+    def __init__(self, xp: Any, tables: Tables) -> None:
+        self._xp, self._tables = xp, tables
+        self._work: dict[int, _Work] = {}
 
-    turned = {name for name, operand in operands.items() if not in_block_order(operand)}
-    flat = {
-        name: xp.flat(x, order) if name in turned else x.reshape(-1) for name, x in real.items()
-    }
-    stored = {name: xp.load(flat[name], operand) for name, operand in operands.items()}
-    new = program.apply(xp, coefficients, stored, xp.positions(0, prod(shape), flat["weight"]))
-    new = {name: xp.unload(x, operands[name], len(flat[name])) for name, x in new.items()}
-    return {
-        name: xp.permute(x.reshape(shape), inverse(order))
-        if name in turned
-        else x.reshape(real[name].shape)
-        for name, x in new.items()
-    }
-
-
-class ArrayBatch:
-    """Steps mutable arrays one by one. `numbers` holds each group's hyperparameters."""
-
-    def __init__(self, xp: Any, numbers: Sequence[Mapping[str, Array]]) -> None:
-        self._xp, self._numbers = xp, numbers
-        self._bound: list[tuple[Task, int, Any, Array]] = []
+    def recording(self, on: bool) -> AbstractContextManager[Any]:
+        """In which operations are, or are not, differentiable."""
+        return nullcontext()
 
     def bind(
-        self, task: Task, twins: slice, gradient: Array, layout: View | Sparse | None, state: Any
-    ) -> bool:
-        self._bound.append((task, twins.start, state, gradient))
-        return False
-
-    def norm(self) -> Array:
-        return self._xp.hypot([self._xp.norm(gradient) for *_, gradient in self._bound])
-
-    def step(self, scale: Array) -> None:
-        for bound in self._bound:
-            self._step(*bound, scale)
-
-    def release(self) -> None:
-        self._bound.clear()
-
-    def _step(self, task: Task, twin: int, state: Any, gradient: Array, scale: Array) -> None:
-        xp, program = self._xp, task.program
+        self, task: Task, rows: Rows, gradient: Array, view: View | None, state: Any
+    ) -> Binding:
+        program, tables, row = task.program, self._tables, rows[0]
         arrays = {
             name: state[name] for name in (*program.scalars, *(o.name for o in program.state))
         }
-        arrays["weight"] = task.weights[twin]
-        if not (gradient.is_sparse and task.lazy) or program.blocked or program.averaged:
-            self._update(task, twin, arrays | xp.densified(gradient, task.lazy), task.order, scale)
-            return
-        where, values = xp.entries(gradient)
-        rows = {
-            name: xp.real(x)[where] for name, x in arrays.items() if name not in program.scalars
-        }
-        self._update(
-            task, twin, arrays | rows | {"gradient": values}, tuple(range(values.ndim)), scale
+        arrays["weight"] = weight = tables.parameters[row]
+        if not self._work and tables.last_stage:
+            widths = len(tables.overall), tables.total_count
+            self.parts, self.totals = (
+                self._xp.table((len(tables.groups), n), weight) for n in widths
+            )
+            self.overall = self._xp.table((len(tables.overall),), weight)
+        self._work[row] = _Work(task, row, program, arrays, gradient)
+        return Binding.ONCE
+
+    @property
+    def idle(self) -> bool:
+        return not self._work
+
+    def lines(self, stage: int) -> list[Line]:
+        return [
+            Line(work.row, reduction, work.lines)
+            for work in self._work.values()
+            for reduction in work.lines
+            if reduction.stage == stage
+        ]
+
+    def reduce(self, first: int, last: int, scale: Array, joining: bool) -> None:
+        for work in self._work.values():
+            self._run(
+                work,
+                range(first, min(last + 1, len(stages_of(work.program, True).stages) - 1)),
+                scale,
+            )
+
+    def finish(self, first: int, scale: Array, joining: bool) -> None:
+        for work in self._work.values():
+            count = len(stages_of(work.program, True).stages)
+            self._run(work, range(min(first, count - 1), count), scale)
+
+    def report(self, row: int | None, column: int) -> Array:
+        work = next(iter(self._work.values()), None) if row is None else self._work.get(row)
+        return work and work.reports[column]
+
+    def release(self) -> None:
+        self._work.clear()
+
+    def _run(self, work: _Work, stages: range, scale: Array) -> None:
+        xp, task, program = self._xp, work.task, work.program
+        with self.recording(task.differentiable):
+            arrays = {name: xp.real(x) for name, x in work.arrays.items()}
+            by_rows = work.gradient.is_sparse and task.lazy
+            if by_rows and not (
+                program.blocked or program.averaged or stages_of(program, True).lines
+            ):
+                where, values = xp.entries(work.gradient)
+                rows = {k: x[where] for k, x in arrays.items() if k not in program.scalars}
+                if self._run_on(work, arrays | rows | {"gradient": values}, (), stages, scale):
+                    for name, row in rows.items():
+                        arrays[name][where] = row
+            else:
+                dense = {k: xp.real(x) for k, x in xp.densified(work.gradient, task.lazy).items()}
+                self._run_on(work, arrays | dense, task.order, stages, scale)
+
+    def _run_on(
+        self, work: _Work, arrays: Mapping[str, Array], order: Any, stages: range, scale: Array
+    ) -> bool:
+        """True if it has written to the arrays."""
+        xp, tables, outcome = self._xp, self._tables, None
+        program = replace(
+            work.program, gradient=xp.dtype(arrays["gradient"]), masked="present" in arrays
         )
-        for name, row in rows.items():
-            xp.real(arrays[name])[where] = row
-
-    def _update(
-        self, task: Task, twin: int, arrays: Mapping[str, Array], order: Dims, scale: Array
-    ) -> None:
-        xp, dtype = self._xp, self._xp.dtype(arrays["gradient"])
-        program = replace(task.program, gradient=dtype, masked="present" in arrays)
-        anchor = arrays.get("step", task.weights[twin])
-        given = self._numbers[task.groups[twin]]
-        numbers = {name: xp.number(x, anchor) for name, x in given.items()}
+        anchor = arrays.get("step", arrays["weight"])
+        numbers = {
+            k: xp.number(x, anchor) for k, x in tables.values[tables.groups[work.row]].items()
+        }
         scalars = {name: xp.copy(xp.number(arrays[name], anchor)) for name in program.scalars}
-        coefficients, scalars = program.advance(xp, numbers, scalars, xp.number(scale, anchor))
+        coefficients = program.advance(xp, numbers, scalars, xp.number(scale, anchor))
         coefficients = {name: xp.number(x, anchor) for name, x in coefficients.items()}
+        # A product is a copy, which autograd needs, and gives a quantized subclass's values.
+        inputs = {o.name: arrays[o.name] * 1 for o in program.operands}
+        frame = Frame(xp, arrays["weight"].shape, program.blocked, order, work.task.paired)
 
-        for name, value in (apply(xp, program, coefficients, arrays, order) | scalars).items():
-            target = xp.real(arrays[name])
-            if not isinstance(scale, float):
-                value = xp.where(xp.beside(scale == scale, target), value, target * 1)
+        def known(each: Reduction) -> Array:
+            if each.is_line:
+                return work.lines[each]
+            table = self.overall if each.over == "all" else self.totals[work.row]
+            return xp.copy(table[each.column])
+
+        for stage in stages:
+            found, outcome = replay(
+                xp,
+                frame,
+                program,
+                stage,
+                known,
+                inputs.get("present"),
+                lambda ops: frame.apply(ops, program, coefficients, inputs),
+            )
+            for each, value in found.items():
+                if each.is_line:
+                    work.lines[each] = value
+                else:
+                    (self.parts if each.over == "all" else self.totals)[work.row, each.column] = (
+                        value
+                    )
+        if outcome:
+            self._store(
+                work, arrays, outcome, certain=isinstance(scale, float) and not program.clips
+            )
+        return bool(outcome)
+
+    def _store(
+        self, work: _Work, arrays: Mapping[str, Array], outcome: Outcome, certain: bool
+    ) -> None:
+        xp, scale = self._xp, outcome.reports["scale"]
+        work.reports = [outcome.reports[name] for name in work.program.reports]
+        for name, value in (outcome.arrays | outcome.scalars).items():
+            target = arrays[name]
+            if not certain:
+                value = xp.where(xp.to_device(scale == scale, target), value, target * 1)
             target.copy_(value)

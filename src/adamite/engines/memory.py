@@ -1,18 +1,23 @@
 """Descriptions of memory, and of the work that an engine is handed."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adamite.engines.stages import Reduction, Stages
 from adamite.ops import ITEMSIZE, Array
 from adamite.program import Program
+from adamite.spec import Dims, permute
 
-Dims = tuple[int, ...]
+Rows = list[int]
+"""A plan has a row for each parameter, in the order of the groups."""
 
 
 class View(NamedTuple):
@@ -50,14 +55,6 @@ class View(NamedTuple):
         return View(self.address, shape, strides, self.dtype, self.device)
 
 
-def permute(values: Dims, order: Dims) -> Dims:
-    return tuple(values[dim] for dim in order)
-
-
-def inverse(order: Dims) -> Dims:
-    return tuple(order.index(dim) for dim in range(len(order)))
-
-
 @lru_cache(maxsize=4096)
 def _contiguous(shape: Dims, strides: Dims, itemsize: int) -> bool:
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -75,58 +72,161 @@ def _reach(shape: Dims, strides: Dims, itemsize: int) -> tuple[int, int]:
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + itemsize
 
 
-class Sparse(NamedTuple):
-    """A real sparse gradient in host memory. Indices are in range, and may repeat."""
+def dense_view(shape: Dims, dtype: str) -> View:
+    strides = tuple(ITEMSIZE[dtype] * prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return View(0, shape, strides, dtype, "cpu")
 
-    indices: NDArray[np.int64]  # (leading dimensions, entries)
-    values: NDArray[Any]  # (entries, *other dimensions), float32 or float64
+
+class Sparse(NamedTuple):
+    """A real sparse gradient in contiguous host memory. Its indices may repeat, or be wrong."""
+
+    leading: int  # how many dimensions the indices cover
+    count: int  # type: ignore[assignment]
+    indices: int  # the address of int64 (leading, count)
+    values: int  # the address of (count, *other dimensions)
+    value_bytes: int
+    dtype: str  # float32 or float64
+    memory: object  # what owns the two
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """The share of a step of one or more *twins*: parameters that differ only in address."""
+    """What an engine needs of one bucket: parameters with one program and one kind of layout.
+
+    They differ only in address, or if all their arrays are `contiguous`, also in shape.
+    """
 
     program: Program
-    views: Mapping[str, View]  # the first twin's weight, state and scalars, permuted by `order`
-    addresses: NDArray[np.int64]  # a row for each twin, and a column for each view
-    indices: list[int]  # of their gradients, rising
-    groups: list[int]
+    rows: Rows
+    views: Mapping[str, View]  # the first one's weight, state and scalars, permuted by `order`
+    addresses: NDArray[np.int64]  # a row for each parameter, and a column for each view
+    sizes: NDArray[np.int64]
+    contiguous: bool = True
     order: Dims = (0,)  # elements are numbered along these dimensions, slowest first
+    paired: bool = False  # the last dimension holds the parts of complex numbers
     lazy: bool = False
     differentiable: bool = False
     capturable: bool = False
-    weights: Sequence[Array] = ()
+
+    def of_shape(self, shape: Dims) -> "Task":
+        """With the views of a member that has this shape, in `order`."""
+        if shape == self.views["weight"].shape:
+            return self
+        views = {name: dense_view(shape, view.dtype) for name, view in self.views.items()}
+        return replace(self, views=views)
 
 
-class Tables(NamedTuple):
-    """What a plan keeps current for its engines."""
+@dataclass(slots=True)
+class Tables:
+    """What a plan keeps current for its engines. An array has an item for each row."""
 
-    gradients: NDArray[np.int64]  # the address of each, or zero
-    numbers: NDArray[np.float64]  # a row of hyperparameters for each group
+    parameters: list[Array]
+    groups: NDArray[np.int64]
+    sizes: NDArray[np.int64]  # a guess, until a row is placed
+    numbers: NDArray[np.float64]  # each group's hyperparameters
     values: Sequence[Mapping[str, Array]]  # the same as given, which may be tensors
+    stage_counts: NDArray[np.int64]
+    has_lines: NDArray[np.bool_]
+    overall: Sequence[Reduction]
+    total_count: int  # the most reductions over one tensor that any row has
+    last_stage: int
+    gradients: NDArray[np.int64]  # the address of each, or zero
+    absent: Any = field(default_factory=lambda: np.zeros(1, np.int64).data)  # rows without one
+
+    @classmethod
+    def of(
+        cls,
+        parameters: list[Array],
+        groups: NDArray[np.int64],
+        sizes: NDArray[np.int64],
+        numbers: NDArray[np.float64],
+        values: Sequence[Mapping[str, Array]],
+        stages: Sequence[Stages],
+        chosen: NDArray[np.int64],
+    ) -> "Tables":
+        """`chosen` says which of the `stages` each row has."""
+        counts = np.array([len(each.stages) for each in stages])
+        lines = np.array([bool(each.lines) for each in stages])
+        overall = max((each.overall for each in stages), key=len)
+        widths = max(len(each.totals) for each in stages), int(counts.max()) - 1
+        given = parameters, groups, sizes, numbers, values
+        return cls(
+            *given, counts[chosen], lines[chosen], overall, *widths, np.zeros(len(groups), np.int64)
+        )
+
+    def present(self) -> NDArray[np.intp]:
+        return self.gradients.nonzero()[0]
 
 
-class Batch(Protocol):
-    """The tasks that one engine runs on one device."""
+class Line(NamedTuple):
+    """A reduction over rows or columns. Its array is `store[reduction]`."""
 
+    row: int
+    reduction: Reduction
+    store: dict[Reduction, Array]
+
+
+class Binding(Enum):
+    BY_ADDRESS = 1  # from now on, a gradient with this layout need come only as an address
+    ONCE = 2
+    DECLINED = 3  # the array engine is to take this step
+
+
+class Engine(ABC):
+    """Steps the rows that it has been given, on one device.
+
+    A step is `reduce` for each run of stages after which engines or processes must pool their
+    sums, and then `finish`. `scale` multiplies the gradients, and NaN skips the step.
+    """
+
+    takes_entries = False  # it has `bind_entries`
+    joins_alone = False  # given `joining`, it first pools the last stage's `parts` by itself
+
+    parts: Array
+    """float64, for each row: its part of each reduction over all tensors."""
+    totals: Array
+    """float64, for each row: each reduction over its tensor."""
+    overall: Array
+    """float64: each finished reduction over all tensors."""
+
+    def place(self, task: Task) -> None:  # noqa: B027
+        """Take up these rows. They run once they have been bound."""
+
+    def drop(self, rows: Rows) -> None:  # noqa: B027
+        """Give up these rows."""
+
+    @abstractmethod
     def bind(
-        self,
-        task: Task,
-        twins: slice,
-        gradient: Array,
-        layout: View | Sparse | None,
-        state: Mapping[str, Array],
-    ) -> bool:
-        """Take the gradient and the state of the first of these twins.
+        self, task: Task, rows: Rows, gradient: Array, view: View | None, state: Any
+    ) -> Binding:
+        """Take the first row's gradient and state. `view` is None for a sparse gradient."""
 
-        True if from now on, for all of them, one with its layout need come only as an address.
-        """
+    def bind_entries(self, task: Task, row: int, shape: Sequence[int], given: Sparse) -> bool:
+        """True if the row's last gradient was of another kind."""
+        raise NotImplementedError
 
-    def norm(self) -> Array:
-        """The gradients' 2-norm: a float, or a float64 scalar that stays on the device."""
+    def check_entries(self) -> int | None:
+        """After the last `bind_entries`: a row that has an index out of range."""
+        return None
 
-    def step(self, scale: Array) -> None:
-        """Step, with gradients multiplied by `scale`. A NaN on the device skips the step."""
+    @property
+    def idle(self) -> bool:
+        """Whether it has no tables for this step."""
+        return False
 
+    def lines(self, stage: int) -> list[Line]:
+        return []
+
+    @abstractmethod
+    def reduce(self, first: int, last: int, scale: Array, joining: bool) -> None: ...
+
+    @abstractmethod
+    def finish(self, first: int, scale: Array, joining: bool) -> None: ...
+
+    @abstractmethod
+    def report(self, row: int | None, column: int) -> Array:
+        """One of the program's reports, from this row or any. None if there was no such step."""
+
+    @abstractmethod
     def release(self) -> None:
         """Let go of this step's gradients."""

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cached_property
+from math import inf
 from typing import Any
 
-from adamite.formats.half import widen
-from adamite.ops import Operand, Ops
-from adamite.program import Program
+from adamite.ops import Operand, Ops, Over, Reducer
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-REDUCTIONS = ("block_max", "block_min")
+BLOCK_REDUCTIONS = ("block_max", "block_min")
 
 
 class Varies(IntEnum):
@@ -71,6 +70,8 @@ class Tracer(Ops):
     def __init__(self, has_float16: bool = True) -> None:
         self.has_float16 = has_float16
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self.present: Node | None = None  # if only some elements count in a reduction
+        self.reductions: list[Node] = []  # one for each call
 
     def node(
         self,
@@ -90,7 +91,7 @@ class Tracer(Ops):
     def constant(self, value: float, dtype: str) -> Node:
         return self.node("constant", (), dtype, (float if "float" in dtype else int)(value))
 
-    def uniform(self, name: str, dtype: str = "float64") -> Node:
+    def uniform(self, name: Any, dtype: str = "float64") -> Node:
         """An input that holds for a whole call, as float64."""
         return self.cast(self.node("uniform", (), dtype, name), "float64")
 
@@ -98,6 +99,34 @@ class Tracer(Ops):
         dtype = operand.dtype if operand.dtype in ("float32", "float64") else "int32"
         varies = Varies.BY_BLOCK if operand.per_block else Varies.BY_ELEMENT
         return self.node("load", (), dtype, operand.name, varies)
+
+    def position(self) -> Node:
+        return self.node("position", (), "int32", varies=Varies.BY_ELEMENT)
+
+    def dtype(self, x: Node) -> str:
+        return x.dtype
+
+    def reduce(self, op: Reducer, over: Over, x: Node | None) -> Node:
+        args: tuple[Node, ...] = ()
+        # A kernel knows how many elements it has been given.
+        counted = op == "count" and self.present is None and over in ("tensor", "all")
+        if x is not None and not counted:
+            # Kernels pad a tensor's last vector, and "inside" is false for the padding.
+            counts = self.node("inside", (), "bool", varies=Varies.BY_ELEMENT)
+            if self.present is not None:
+                counts = counts & (self.present != 0)
+            x = self.constant(1, "float32") if op == "count" else x
+            x = self.cast(self.where(counts, x, -inf if op == "max" else 0.0), "float64")
+            args = (x * x if op == "squares" else x,)
+        varies = Varies.BY_CALL if over in ("tensor", "all") else Varies.BY_ELEMENT
+        # Programs pool their sums over all tensors by position, so equal ones stay apart.
+        detail = (
+            op if counted or op == "max" else "sum",
+            over,
+            len(self.reductions) * (over == "all"),
+        )
+        self.reductions.append(self.node("reduce", args, "float64", detail, varies))
+        return self.reductions[-1]
 
     def unify(self, a: Any, b: Any) -> tuple[Node, Node]:
         """Give Python numbers the dtype of their partner. Nothing else is promoted."""
@@ -133,23 +162,39 @@ class Tracer(Ops):
 class Graph:
     """A traced computation.
 
-    An output named after an operand is stored to it. The output "total" is summed over all
-    elements. A graph without operands computes float64 scalars.
+    With operands it runs on each element: outputs are stored to the operands of their names, and
+    `sums` are reduced by "sum", "max" or "count". Without, it runs once, and stores to cells.
     """
 
-    uniforms: tuple[str, ...]
+    uniforms: tuple[int, ...]
     operands: tuple[Operand, ...]
-    outputs: Mapping[str, Node]
+    outputs: Mapping[Any, Node]
+    sums: tuple[tuple[str, Node | None], ...] = ()
 
-    @property
+    @cached_property
+    def roots(self) -> list[Node]:
+        return [*self.outputs.values(), *(node for _, node in self.sums if node is not None)]
+
+    @cached_property
     def nodes(self) -> list[Node]:
-        """The operations that the outputs need, each after its arguments."""
-        return ancestors(self.outputs.values())
+        """The operations that the results need, each after its arguments."""
+        return ancestors(self.roots)
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset(node.detail for node in self.nodes if node.op == "load")
+
+    @cached_property
+    def used(self) -> list[tuple[int, Operand]]:
+        """The operands that it reads or writes, with their indices."""
+        names = self.reads | self.outputs.keys()
+        return [(k, operand) for k, operand in enumerate(self.operands) if operand.name in names]
 
     def __str__(self) -> str:
         steps = [(n.index, n.op, [a.index for a in n.args], n.dtype, n.detail) for n in self.nodes]
         outputs = {name: node.index for name, node in self.outputs.items()}
-        return repr((self.uniforms, self.operands, steps, outputs))
+        sums = [(op, None if node is None else node.index) for op, node in self.sums]
+        return repr((self.used, steps, outputs, sums))
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
@@ -164,42 +209,18 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
     return [found[index] for index in sorted(found)]
 
 
-@cache
-def trace_advance(program: Program) -> Graph:
-    """Reads the scalars, the scale and the numbers. Gives the new scalars, then coefficients."""
-    xp = Tracer()
-    scalars = {name: xp.uniform(name, program.scalar_dtype(name)) for name in program.scalars}
-    numbers = {name: xp.uniform(name) for name in program.numbers}
-    coefficients, new = program.advance(xp, numbers, scalars, xp.uniform("scale"))
-    new = {name: xp.cast(value, program.scalar_dtype(name)) for name, value in new.items()}
-    outputs = new | {f"c.{name}": xp.cast(value, "float64") for name, value in coefficients.items()}
-    return Graph((*scalars, "scale", *numbers), (), outputs)
+def copied(
+    roots: Iterable[Node], into: Tracer, replacement: Callable[[Node], Node | None]
+) -> dict[int, Node]:
+    """A copy of each node that the roots need, by index. A replaced one's arguments are left."""
+    copies: dict[int, Node] = {}
 
+    def is_replaced(node: Node) -> bool:
+        if node.index not in copies and (new := replacement(node)) is not None:
+            copies[node.index] = new
+        return node.index in copies
 
-@cache
-def trace_step(program: Program, has_float16: bool = True) -> Graph:
-    """Reads the coefficients that `trace_advance` gives, in its order."""
-    xp, given = Tracer(has_float16), trace_advance(program).outputs.items()
-    coefficients = {
-        name[2:]: xp.constant(x.detail, "float64") if x.op == "constant" else xp.uniform(name[2:])
-        for name, x in given
-        if name.startswith("c.")
-    }
-    stored = {operand.name: xp.load(operand) for operand in program.operands}
-    position = xp.node("position", (), "int32", varies=Varies.BY_ELEMENT)
-    outputs = program.apply(xp, coefficients, stored, position)
-    return Graph(tuple(coefficients), program.operands, outputs)
-
-
-SHRINK = 2.0**-600
-"""A scale under which the squares of float64 gradients cannot overflow."""
-
-
-@cache
-def trace_squares(dtype: str, has_float16: bool = True) -> Graph:
-    """The sum of (scale·gradient)², in float64."""
-    xp, operand = Tracer(has_float16), Operand("gradient", dtype)
-    value = xp.cast(widen(xp, xp.load(operand), dtype), "float64")
-    if dtype == "float64":
-        value = value * xp.uniform("scale")
-    return Graph(("scale",), (operand,), {"total": value * value})
+    for node in ancestors(roots, is_replaced):
+        args = tuple(copies[arg.index] for arg in node.args)
+        copies[node.index] = into.node(node.op, args, node.dtype, node.detail, node.varies)
+    return copies

@@ -10,6 +10,7 @@ from adamite.ops import Array, Operand, Ops, Slot
 class Format(ABC):
     """A way to store slots. `bound` is the value of `slot.bounded_by`, if there is one."""
 
+    block = 1  # how many elements share their scales
     stochastic = True
     largest = 2.0**63  # the largest power of two whose square fits
 
@@ -18,8 +19,14 @@ class Format(ABC):
     def resolution(self) -> float:
         """The relative error of a running average kept in this format, roughly."""
 
+    @classmethod
     @abstractmethod
-    def operands(self, slot: Slot) -> tuple[Operand, ...]: ...
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Format | None":
+        """The format of this kind in which arrays with these names and dtypes hold a slot."""
+
+    @abstractmethod
+    def operands(self, slot: Slot) -> tuple[Operand, ...]:
+        """The name, dtype and shape of each array that holds a slot."""
 
     @abstractmethod
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array: ...

@@ -3,18 +3,15 @@
 docs/checkpoints.md specifies the codes.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
 
 from adamite.formats.base import Format
 from adamite.formats.half import INFINITY, SIGN
 from adamite.formats.noise import Noise
 from adamite.ops import BLOCK, Array, Operand, Ops, Slot
 
-CODES = "_codes"
-"""What a slot's name is followed by in the name of its codes."""
-
+_CODES = "_codes"
 _OCTAVE = 23  # float32's bits of mantissa
 _SMALLEST_NORMAL = 1 << _OCTAVE
 _LARGEST = 253 << _OCTAVE  # 2^126, so that 254 codes span any range, and none is infinite
@@ -34,15 +31,22 @@ class Blocks(Format):
 
     fraction: bool = False  # a second byte divides each step of the log scale into 256
 
+    block = BLOCK
     resolution = 2.0**-5
+
+    @classmethod
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Blocks | None":
+        if slot.name + _CODES not in dtypes:
+            return None
+        return cls(fraction=not slot.signed and dtypes[slot.name + _CODES] == "int16")
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
         scales = ["top", "unit"] if slot.signed else ["top", "high", "low"]
         scales = scales[1:] if slot.bounded_by else scales
         dtype = "int8" if slot.signed else "int16" if self.fraction else "uint8"
         return (
-            Operand(slot.name + CODES, dtype),
-            *(Operand(f"{slot.name}_{scale}", "float32", per_block=True) for scale in scales),
+            Operand(slot.name + _CODES, dtype, packed=True),
+            *(Operand(f"{slot.name}_{scale}", "float32", True, True) for scale in scales),
         )
 
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array:
@@ -93,27 +97,6 @@ class Blocks(Format):
         codes = xp.where(bits == top, _TOP_CODE, codes)
         scales = (xp.bitcast(scale, "float32") for scale in (top, high, low))
         return xp.where(bits == 0, 0, codes), *scales
-
-
-def has_codes(names: Iterable[object]) -> bool:
-    """Whether state with these keys holds any slot in 8 bits."""
-    return any(str(name).endswith(CODES) for name in names)
-
-
-def in_block_order(operand: Operand) -> bool:
-    """Whether an array is saved in the order of the blocks, as many tools do not keep strides."""
-    return operand.per_block or operand.name.endswith(CODES)
-
-
-def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of a block scale: it keeps the leading dimensions that no block straddles.
-
-    So scales can be sharded, and resharded, like their parameter.
-    """
-    for rows in reversed(range(len(shape))):
-        if prod(shape[rows:]) % BLOCK == 0:
-            return (*shape[:rows], prod(shape[rows:]) // BLOCK)
-    return (-(-prod(shape) // BLOCK),)
 
 
 def _yardstick(xp: Ops, slot: Slot, value: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from adamite.formats.base import Format
-from adamite.formats.blocks import CODES, Blocks
+from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
 from adamite.ops import HALVES, Slot
 
@@ -22,7 +22,6 @@ def format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool
 
 
 def found_in(dtypes: Mapping[str, str], slot: Slot, flush: bool = True) -> Format | None:
-    """The format in which arrays with these names and dtypes hold a slot, if they do."""
-    if slot.name + CODES in dtypes:
-        return Blocks(fraction=not slot.signed and dtypes[slot.name + CODES] == "int16")
-    return Floats(dtypes[slot.name], flush) if slot.name in dtypes else None
+    """The format in which arrays with these names and dtypes hold a slot. Codes come first."""
+    found = Blocks.recognise(slot, dtypes) or Floats.recognise(slot, dtypes)
+    return Floats(found.dtype, flush) if isinstance(found, Floats) else found

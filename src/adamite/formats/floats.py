@@ -31,6 +31,10 @@ class Floats(Format):
     def resolution(self) -> float:
         return _RESOLUTION[self.dtype]
 
+    @classmethod
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Floats | None":
+        return cls(dtypes[slot.name]) if slot.name in dtypes else None
+
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
         return (Operand(slot.name, self.dtype),)
 

@@ -41,7 +41,7 @@ class Noise:
         return Noise(self._position, self._step, self._restarts, index)
 
     def for_weights(self) -> "Noise":
-        """A weight never forgets."""
+        """For a weight with no residual, which never forgets an error."""
         return Noise(self._position, self._step, ALWAYS if self._restarts == ALWAYS else SELDOM)
 
     def bits(self, count: int) -> Array:
@@ -56,6 +56,9 @@ class Noise:
 
 class _Nearest(Noise):
     def stream(self, index: int) -> Noise:
+        return self
+
+    def for_weights(self) -> Noise:
         return self
 
     def bits(self, count: int) -> Array:

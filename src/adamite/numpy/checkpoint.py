@@ -9,16 +9,24 @@ from numpy.typing import NDArray
 
 from adamite.core import options
 from adamite.core.atomic import replace_state
-from adamite.core.groups import Group, members
-from adamite.core.state import FORMAT_VERSION, Keeper, check_version
+from adamite.core.groups import Group, Roster
+from adamite.core.loading import Loader
+from adamite.core.placement import State
+from adamite.core.state import FORMAT_VERSION, check_version
 from adamite.core.stepper import Stepper
-from adamite.core.tasks import State
 
 
-def _parameters(groups: Sequence[Group]) -> Iterator[tuple[str, int, Any, str]]:
+def _parameters(roster: Roster) -> Iterator[tuple[str, int, Any, str]]:
     """The path, group index, array and state key of each parameter."""
-    paths = (path for group in groups for path in group["param_names"])
-    return ((path, *member) for path, member in zip(paths, members(groups), strict=True))
+    paths = (path for group in roster.groups for path in group["param_names"])
+    return ((path, *member) for path, member in zip(paths, roster, strict=True))
+
+
+def _shared(stepper: Stepper, groups: Sequence[Group]) -> Iterator[tuple[str, Group, str]]:
+    """The key, group and name of each scalar that a rule keeps for the whole optimizer."""
+    for group in groups:
+        for name in options.rule_of(group, stepper.rule).shared:
+            yield f"shared.{name}", group, name
 
 
 def save(
@@ -29,7 +37,8 @@ def save(
         "rule": np.array(stepper.rule.__name__),
         "steps": np.array(stepper.taken),
     }
-    for path, _, parameter, key in _parameters(groups):
+    flat.update((key, np.array(group[name])) for key, group, name in _shared(stepper, groups))
+    for path, _, parameter, key in _parameters(Roster(groups)):
         flat[f"{path}/shape"] = np.array(parameter.shape, np.int64)
         for name, value in state.get(key, {}).items():
             flat[f"{path}/{name}"] = np.array(value) if copy else np.asarray(value)
@@ -57,7 +66,7 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
         path, slash, name = key.rpartition("/")
         if slash:
             names.setdefault(path, []).append(name)
-    parameters = list(_parameters(groups))
+    parameters = list(_parameters(roster := Roster(groups)))
     if odd := names.keys() ^ {path for path, *_ in parameters}:
         raise ValueError(
             f"parameters {sorted(odd)} are in the checkpoint or the optimizer, not both"
@@ -66,19 +75,15 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
     def entry(path: str) -> dict[str, Any]:
         return {name: np.asarray(flat[f"{path}/{name}"]) for name in names[path] if name != "shape"}
 
-    settings = [options.read(stepper.rule, group)[0] for group in groups]
-    new = {}
-    for path, index, parameter, key in parameters:
+    loader = Loader(stepper.host, stepper.rule, roster, state)
+    for row, (path, _, parameter, key) in enumerate(parameters):
         if (shape := tuple(flat[f"{path}/shape"].tolist())) != parameter.shape:
             raise ValueError(f"{key} has shape {parameter.shape}, but was saved with shape {shape}")
         if saved := entry(path):
-            keeper = Keeper.of(
-                stepper.host, parameter, key, groups[index], settings[index], saved, True
-            )
-            keeper.check(saved)
-            keeper.check_values([saved], [key])
-            owned = {name for name, array in saved.items() if array is state.get(key, {}).get(name)}
-            new[key] = keeper.conform(saved, owned)
-
+            loader.take([row], [saved], lambda value, _: np.array(value))
+    shared = [
+        partial(group.__setitem__, name, float(flat[key]))
+        for key, group, name in _shared(stepper, groups)
+    ]
     stepper.plan = None
-    replace_state(state, new, partial(setattr, stepper, "taken", steps))
+    replace_state(state, loader.state(), partial(setattr, stepper, "taken", steps), *shared)

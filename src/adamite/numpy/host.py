@@ -6,13 +6,17 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from adamite.core.host import Host, check_gradient, check_indices
-from adamite.core.options import Settings
-from adamite.engines.cpu.batch import CpuBatch
-from adamite.engines.cpu.objects import Reader
-from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View, inverse, permute
-from adamite.ops import FLOATS, ITEMSIZE, Array
+from adamite.engines.cpu.engine import CpuEngine
+from adamite.engines.cpu.native import address_of
+from adamite.engines.memory import Engine, Sparse, Tables, View
+from adamite.ops import FLOATS, ITEMSIZE, Array, Reducer
+from adamite.program import Program
+from adamite.snapshots.layouts import Layout, numpy_layout
+from adamite.snapshots.public import Attributes
+from adamite.spec import Dims, Settings, inverse, permute
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
 _COMPLEX = {real: whole for whole, real in _REAL.items()}
@@ -20,12 +24,29 @@ _COMPLEX = {real: whole for whole, real in _REAL.items()}
 _STORED_AS = {"bfloat16": "uint16"}
 _MEANS = {"uint16": "bfloat16", **_REAL}
 _CACHE_LINE = 64
+_WIDE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def _of_written(x: Array) -> tuple[Any, ...]:
+    return type(x), x.shape, x.strides, x.dtype, x.flags.writeable, address_of(x)
+
+
+def _of_gradient(x: Array) -> tuple[Any, int, int]:
+    return (type(x), x.shape, x.strides, x.dtype), address_of(x), sys.maxsize
 
 
 class NumpyHost(Host):
-    @property
-    def reader(self) -> Reader:
-        return Reader(np.ndarray, (np.ndarray,))
+    array_type = np.ndarray
+    attributes = Attributes(_of_written, _of_gradient)
+
+    def struct_layout(self) -> Layout | None:
+        return numpy_layout()
+
+    def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
+        return "cpu"
+
+    def engine(self, name: str, tables: Tables, like: Array) -> Engine:
+        return CpuEngine(tables, beside_torch=False)
 
     def sqrt(self, x: Array) -> Array:
         return np.sqrt(x)
@@ -40,10 +61,10 @@ class NumpyHost(Host):
         return x.view(_STORED_AS.get(dtype, dtype))
 
     def block_max(self, x: Array) -> Array:
-        return x.max(axis=1, keepdims=True)
+        return x.max(axis=-1, keepdims=True)
 
     def block_min(self, x: Array) -> Array:
-        return x.min(axis=1, keepdims=True)
+        return x.min(axis=-1, keepdims=True)
 
     def real(self, x: Array) -> Array:
         x = np.asarray(x)
@@ -57,8 +78,13 @@ class NumpyHost(Host):
         result[: len(x)] = x
         return result
 
-    def arange(self, start: int, stop: int, like: Array) -> Array:
-        return np.arange(start, stop).astype(np.int32)
+    def positions(self, start: int, shape: Dims, like: Array) -> Array:
+        return np.arange(start, start + prod(shape)).astype(np.int32).reshape(shape)
+
+    def reduce_dims(self, op: Reducer, x: Array, dims: Dims) -> Array:
+        if op == "max":
+            return x.max(dims, keepdims=True, initial=-np.inf)
+        return (x * x if op == "squares" else x).sum(dims, keepdims=True)
 
     def key(self, parameter: Array, name: str) -> Hashable:
         return name
@@ -111,7 +137,7 @@ class NumpyHost(Host):
         if not x.dtype.isnative:
             raise TypeError(f"{name} is {x.dtype}, which is not in this machine's byte order")
         x = self.real(x)
-        return View(x.ctypes.data, x.shape, x.strides, self.dtype(x), "cpu")
+        return View(address_of(x), x.shape, x.strides, self.dtype(x), "cpu")
 
     def dtype(self, x: Array) -> str:
         name = _name(x.dtype)
@@ -124,22 +150,58 @@ class NumpyHost(Host):
         scipy_sparse = sys.modules.get("scipy.sparse")
         return scipy_sparse is not None and scipy_sparse.issparse(gradient)
 
-    def sparse(self, gradient: Array) -> Sparse:
-        values = self.real(gradient.data)
-        values = values if values.itemsize >= 4 else values.astype(np.float32)
-        return Sparse(np.array(gradient.coords, np.int64), values)
+    def sparse(self, gradient: Array, parameter: Array, name: str) -> Sparse:
+        usual = gradient.format == "coo" and gradient.shape == parameter.shape
+        if not usual or gradient.data.dtype not in _WIDE or parameter.dtype.kind == "c":
+            gradient = self.gradient(gradient, parameter, name)
+        values = gradient.data
+        if any(along.shape != values.shape for along in gradient.coords) or values.ndim != 1:
+            raise ValueError(f"{name}: its sparse gradient has not one index for each value")
+        indices, values = np.array(gradient.coords, np.int64), self.real(values)
+        values = np.ascontiguousarray(values if values.itemsize >= 4 else values.astype(np.float32))
+        if len(indices) != parameter.ndim:
+            raise ValueError(f"{name}: its sparse gradient has not one index for each dimension")
+        addresses = address_of(indices), address_of(values)
+        return Sparse(
+            *indices.shape, *addresses, values.nbytes, _name(values.dtype), (indices, values)
+        )
+
+    def kind(self, x: Any, shape: Sequence[int] | None) -> Hashable:
+        if type(x) is not np.ndarray or not x.size:
+            return None
+        own, flags = x.shape, x.flags
+        fit = own if x.size == 1 else True if own == shape or shape is None else (own, shape)
+        strides = None if flags.c_contiguous else (own, x.strides)
+        return x.dtype, flags.writeable, fit, strides
+
+    def sizes(self, arrays: Sequence[Array]) -> NDArray[np.int64]:
+        return np.array(
+            [x.size << (x.dtype.kind == "c") if isinstance(x, np.ndarray) else 0 for x in arrays],
+            np.int64,
+        )
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [*map(address_of, arrays)]
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         flat = self.bitcast(_zero_bytes(prod(shape) * ITEMSIZE[dtype]), dtype)
         return flat.reshape(permute(shape, order)).transpose(inverse(order))
 
-    def zeros_like(self, model: Array, count: int) -> list[Array]:
-        shape, dtype, strides, size = model.shape, model.dtype, model.strides, model.nbytes
-        return [np.ndarray(shape, dtype, _zero_bytes(size), 0, strides) for _ in range(count)]
+    def can_copy(self, source: Any, target: Array) -> bool:
+        return type(source) is np.ndarray and (source.shape, source.dtype) == (
+            target.shape,
+            target.dtype,
+        )
 
-    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
-        arrays = self.zeros_like(model, len(sources))
-        for array, source in zip(arrays, sources, strict=True):
+    def new_like(
+        self, models: Sequence[Array], dtype: Any, sources: Sequence[Array] | None
+    ) -> list[Array]:
+        strides = None if models[0].flags.c_contiguous else models[0].strides
+        arrays = [
+            np.ndarray(x.shape, dtype, _zero_bytes(x.size * dtype.itemsize), 0, strides)
+            for x in models
+        ]
+        for array, source in zip(arrays, sources or (), strict=False):
             array[...] = source
         return arrays
 
@@ -166,13 +228,7 @@ class NumpyHost(Host):
         return not all(values(self.real(x)).min(initial=0) >= 0 for x in arrays)
 
     def copy(self, x: Array) -> Array:
-        return np.array(x)
-
-    def engine(self, parameter: Array, settings: Settings) -> str:
-        return "cpu"
-
-    def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
-        return CpuBatch(tasks, tables, beside_torch=False)
+        return x.copy() if self.is_sparse(x) else np.array(x)
 
 
 def _zero_bytes(size: int) -> Array:
@@ -180,7 +236,7 @@ def _zero_bytes(size: int) -> Array:
         return np.zeros(size, np.uint8)
     # A vector that straddles two cache lines costs two accesses.
     memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    start = -address_of(memory) % _CACHE_LINE
     return memory[start : start + size]
 
 

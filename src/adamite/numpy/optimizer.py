@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_not
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
 from adamite.core import options
-from adamite.core.optimizer import Shared
+from adamite.core.mixin import OptimizerMixin
 from adamite.core.overlap import check_distinct
 from adamite.core.stepper import Stepper
 from adamite.numpy import checkpoint
@@ -21,12 +21,13 @@ Rate = float | Callable[[int], float]
 _OPTIONS = {*options.OWN, "learning_rate", "beta1", "beta2"}
 
 
-class Optimizer(Shared):
+class Optimizer(OptimizerMixin):
     """Updates an array, or a nest of lists, tuples and dicts of arrays, in place.
 
     `param_groups` holds the options, as in PyTorch, and they may be changed between steps.
     """
 
+    family: ClassVar[dict[str, type[OptimizerMixin]]] = {}
     _nest: Any = ()
     _arrays: Mapping[str, Any] = {}  # each leaf of the nest, when last seen
 
@@ -102,11 +103,15 @@ class Optimizer(Shared):
         return containers
 
     def _new_group(self, overrides: list[dict[str, Any]]) -> dict[str, Any]:
-        group = dict(self.defaults)
-        for override in overrides:
-            for name in override.keys() - self.defaults.keys() - set(options.OWN):
-                raise TypeError(f"{type(self).__name__} has no option {name!r}")
-            group.update(options.without_configs(override))
+        given = options.without_configs(
+            {k: v for override in overrides for k, v in override.items()}
+        )
+        named = self._with_own_rule({k: v for k, v in given.items() if k == "update_rule"})
+        group = (
+            self.defaults | named | given | {k: v for k, v in named.items() if k == "update_rule"}
+        )
+        for name in given.keys() - self.defaults.keys() - named.keys() - set(options.OWN):
+            raise TypeError(f"{type(self).__name__} has no option {name!r}")
         schedule = group["lr"] if callable(group["lr"]) else None
         group.update(params=[], param_names=[], schedule=schedule)
         if schedule:
@@ -138,7 +143,7 @@ class Optimizer(Shared):
                 raise ValueError("the parameters of a NumPy optimizer are fixed when it is made")
             return flat
 
-        self._stepper.step(self.param_groups, self.state, gradients_of, self._update_groups)
+        self._stepper.step(self.param_groups, self.state, gradients_of, self._new_plan)
 
     def _follow_schedules(self) -> None:
         for index, group in enumerate(self.param_groups[: len(self._schedules)]):

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 from types import SimpleNamespace as Values
-from typing import Any, Literal
+from typing import Any
 
 from optax import ScalarOrSchedule
 
 from adamite import rules
+from adamite.core.docstrings import documented
+from adamite.core.options import ResidualBits, StateBits, with_caution
 from adamite.ops import Array, Ops
 from adamite.optax.transformation import Transformation, transformation
-
-StateBits = Literal[8, 16, 32] | None
-ResidualBits = Literal[0, 8, 16] | None
-"""None means 8. `inject_hyperparams` would turn an integer default into an array."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class _Adopt(rules.Adopt):
         return h.clip_value
 
 
+@documented(rules.Adam)
 def adam(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -47,17 +46,25 @@ def adam(
     nesterov: bool = False,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """Adam."""
+    """Adam.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adam(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
-    return transformation(
-        rules.Adam(nesterov=nesterov), numbers, state_bits, residual_bits, mu_dtype
-    )
+    rule = with_caution(rules.Adam(nesterov=nesterov), cautious, False)
+    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
 
 
 nadam = partial(adam, nesterov=True)
+nadam.__doc__ = "`adam` with `nesterov=True`. Dozat, ICLR workshop 2016."
 
 
+@documented(rules.Adam)
 def adamw(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -71,15 +78,23 @@ def adamw(
     nesterov: bool = False,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
 ) -> Transformation:
-    """Adam with decoupled decay, on the leaves that `mask` selects."""
+    """Adam with decoupled decay, on the leaves that `mask` selects.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adamw(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     numbers["weight_decay"] = weight_decay
-    return transformation(
-        rules.Adam(nesterov=nesterov), numbers, state_bits, residual_bits, mu_dtype, mask
-    )
+    rule = with_caution(rules.Adam(nesterov=nesterov), cautious, cautious_decay)
+    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype, mask)
 
 
+@documented(rules.Adam)
 def amsgrad(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -92,8 +107,15 @@ def amsgrad(
     *,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """Adam that divides by the largest v̂ so far."""
+    """Adam that divides by the largest v̂ so far.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = amsgrad(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
     rule = rules.Adam(
         amsgrad=True,
         peak_of_corrected=True,
@@ -101,9 +123,11 @@ def amsgrad(
         correct_second=bias_correction_nu,
     )
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
+    rule = with_caution(rule, cautious, False)
     return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
 
 
+@documented(rules.Adamax)
 def adamax(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -112,12 +136,21 @@ def adamax(
     *,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """Adam with a decaying maximum of |g| in place of √v."""
+    """Adam with a decaying maximum of |g| in place of √v.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adamax(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps}
-    return transformation(rules.Adamax(), numbers, state_bits, residual_bits)
+    rule = with_caution(rules.Adamax(), cautious, False)
+    return transformation(rule, numbers, state_bits, residual_bits)
 
 
+@documented(rules.RAdam)
 def radam(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -129,14 +162,21 @@ def radam(
     nesterov: bool = False,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """Rectified Adam, which warms up by itself."""
+    """Rectified Adam, which warms up by itself.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = radam(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.8
+    """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
-    return transformation(
-        _RAdam(nesterov=nesterov), numbers | {"threshold": threshold}, state_bits, residual_bits
-    )
+    rule = with_caution(_RAdam(nesterov=nesterov), cautious, False)
+    return transformation(rule, numbers | {"threshold": threshold}, state_bits, residual_bits)
 
 
+@documented(rules.Adopt)
 def adopt(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -149,13 +189,76 @@ def adopt(
     clip_value_fn: Callable[[Array], Array] = lambda count: count**0.25,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """ADOPT, as `optax.contrib.adopt`. Its first step only measures the gradient."""
+    """ADOPT, as `optax.contrib.adopt`. Its first step only measures the gradient.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adopt(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    1.0
+    """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps}
     numbers["clip_value"] = clip_value_fn if use_clipping else lambda _: inf
-    return transformation(_Adopt(nesterov), numbers, state_bits, residual_bits, mu_dtype)
+    rule = with_caution(_Adopt(nesterov), cautious, False)
+    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
 
 
+@documented(rules.Lamb)
+def lamb(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-6,
+    eps_root: float = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: Any = None,
+    *,
+    state_bits: StateBits = None,
+    residual_bits: ResidualBits = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+) -> Transformation:
+    """Adam whose step on each leaf is in proportion to that leaf, for large batches.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = lamb(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
+    numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
+    numbers["weight_decay"] = weight_decay
+    rule = with_caution(rules.Lamb(), cautious, cautious_decay)
+    return transformation(rule, numbers, state_bits, residual_bits, None, mask)
+
+
+@documented(rules.Lion)
+def lion(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-3,
+    mask: Any = None,
+    *,
+    state_bits: StateBits = None,
+    residual_bits: ResidualBits = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+) -> Transformation:
+    """Steps by the sign of the momentum, with half of Adam's state.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = lion(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
+    numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "weight_decay": weight_decay}
+    rule = with_caution(rules.Lion(), cautious, cautious_decay)
+    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype, mask)
+
+
+@documented(rules.RMSprop)
 def rmsprop(
     learning_rate: ScalarOrSchedule,
     decay: float = 0.9,
@@ -170,7 +273,13 @@ def rmsprop(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
 ) -> Transformation:
-    """RMSprop."""
+    """RMSprop.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = rmsprop(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.684
+    """
     _check_nesterov(nesterov, momentum)
     rule = rules.RMSprop(
         centered, momentum is not None, nesterov, bias_correction, lr_before_momentum=True
@@ -180,6 +289,7 @@ def rmsprop(
     return transformation(rule, numbers, state_bits, residual_bits)
 
 
+@documented(rules.Adagrad)
 def adagrad(
     learning_rate: ScalarOrSchedule,
     initial_accumulator_value: float = 0.1,
@@ -188,12 +298,19 @@ def adagrad(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
 ) -> Transformation:
-    """AdaGrad, with eps inside the root."""
+    """AdaGrad, with eps inside the root.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adagrad(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.901
+    """
     numbers = {"lr": learning_rate, "eps_root": eps}
     numbers["initial_accumulator_value"] = initial_accumulator_value
     return transformation(rules.Adagrad(still_at_zero=True), numbers, state_bits, residual_bits)
 
 
+@documented(rules.SGD)
 def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: float | None = None,
@@ -202,11 +319,21 @@ def sgd(
     *,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    cautious: bool = False,
 ) -> Transformation:
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = sgd(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.8
+    """
     _check_nesterov(nesterov, momentum)
+    if cautious and momentum is None:
+        raise ValueError("cautious steps require a momentum")
     rule = rules.SGD(momentum=momentum is not None, nesterov=nesterov)
     numbers = {"lr": learning_rate, "momentum": momentum}
+    rule = with_caution(rule, cautious, False)
     return transformation(rule, numbers, state_bits, residual_bits, accumulator_dtype)
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import re
+import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -15,14 +17,18 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
+from adamite import rules
 from adamite.engines.cpu import worker
-from adamite.engines.cpu.batch import WORTH_A_SLEEPING_THREAD, CpuBatch
+from adamite.engines.cpu.engine import WORTH_A_SLEEPING_THREAD
 from adamite.engines.cpu.native import address_of, compiled, keep_for_ever
-from adamite.engines.memory import Tables, Task, View
-from adamite.ops import BLOCK, ITEMSIZE, Array
+from adamite.engines.cpu.standalone import engine_on
+from adamite.engines.memory import View
+from adamite.ops import ITEMSIZE, Array
 from adamite.optax import handler
-from adamite.optax.pieces import Pieces, on_joined
+from adamite.optax.leaf import Leaf, Result
+from adamite.optax.pieces import Pieces, cut_like, joined
 from adamite.program import Program
+from adamite.spec import Settings
 
 _TARGET = "adamite_step"
 _MOST_LEAVES = 32  # XLA's time to compile a call grows with the square of its in-place arrays
@@ -39,10 +45,34 @@ def usable() -> bool:
 
 @cache
 def _register() -> bool:
+    try:
+        _introduce()
+        # Another thread is outside whatever the caller is tracing.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_self_test).result()
+    except Exception as error:
+        warnings.warn(
+            f"adamite cannot use the FFI of JAX {jax.__version__} ({error}). `step` uses jax.numpy "
+            "instead, which gives the same results more slowly",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _self_test() -> None:
+    program, weight = Settings(rules.SGD()).program("float32", 3), jnp.arange(3, dtype="float32")
+    leaf = Leaf(jnp.ones_like(weight), weight, {})
+    (result,) = step([program], {"lr": 0.5, "direction": 1.0}, {}, jnp.zeros((), "int32"), [leaf])
+    if result.value.tolist() != [-0.5, 0.5, 1.5]:
+        raise RuntimeError("a trial step went wrong")
+
+
+def _introduce() -> None:
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text()
     major, minor = map(int, re.findall(r"#define XLA_FFI_API_M\w+OR (\d+)", header))
     if major != handler.MAJOR or minor < handler.MINOR:
-        return False
+        raise RuntimeError(f"its version is {major}.{minor}")
     llvm.add_symbol(handler.REGISTRY, address_of(_GLOBALS))
     _GLOBALS["work"] = compiled(worker.work).address
     _GLOBALS["help"] = compiled(handler.help_out).address
@@ -50,7 +80,6 @@ def _register() -> bool:
     keep_for_ever(_GLOBALS, _BAD_API, _BAD_CALL)
     capsule = jax.ffi.pycapsule(compiled(handler.handle).call)
     jax.ffi.register_ffi_target(_TARGET, capsule, platform="cpu")
-    return True
 
 
 def step(
@@ -58,8 +87,8 @@ def step(
     fixed: Mapping[str, float],
     traced: Mapping[str, Array],
     count: Array,
-    leaves: Sequence[tuple[Array, Array, Mapping[str, Array]]],
-) -> list[tuple[Array, dict[str, Array]]]:
+    leaves: Sequence[Leaf],
+) -> list[Result]:
     """The new weight and state of each leaf, from its gradient, weight and state."""
     call = partial(_call, fixed, traced, count)
     results: dict[int, Any] = {}
@@ -70,7 +99,7 @@ def step(
         results.update(zip(some, stepped, strict=True))
     for index, leaf in enumerate(leaves):
         if index not in results:
-            results[index] = _step_pieces(call, programs[index], *leaf)
+            results[index] = _step_pieces(call, programs[index], leaf)
     return [results[index] for index in range(len(leaves))]
 
 
@@ -86,21 +115,22 @@ class _Part(NamedTuple):
 def _step_whole(call: Any, programs: Sequence[Program], leaves: Sequence[Any]) -> list[Any]:
     gradients, weights, states = zip(*leaves, strict=True)
     parts = [_Part(program, weights[k].size, k) for k, program in enumerate(programs)]
-    return list(zip(*call(parts, gradients, weights, states), strict=True))
+    return [
+        Result(*pair, {}) for pair in zip(*call(parts, gradients, weights, states), strict=True)
+    ]
 
 
-def _step_pieces(call: Any, program: Program, gradient: Pieces, weight: Pieces, state: Any) -> Any:
+def _step_pieces(call: Any, program: Program, leaf: Leaf) -> Result:
     if program.blocked:  # its blocks straddle the pieces
-        return on_joined(
-            lambda *leaf: _step_whole(call, [program], [leaf])[0], gradient, weight, state
-        )
+        return cut_like(_step_whole(call, [program], [joined(leaf)])[0], leaf)
+    gradient, weight, state = leaf
     places = zip(weight.arrays, weight.offsets, strict=False)
     parts, stepped = [_Part(program, x.size, 0, offset) for x, offset in places], []
     for start in range(0, len(parts), _MOST_LEAVES):
         some = slice(start, start + _MOST_LEAVES)
         weights, (state,) = call(parts[some], gradient.arrays[some], weight.arrays[some], [state])
         stepped += weights
-    return Pieces(stepped), state
+    return Result(Pieces(stepped), dict(state), {})
 
 
 def _call(
@@ -116,22 +146,22 @@ def _call(
         (k, name, x.size) for k, state in enumerate(states) for name, x in state.items()
     )
     with _REGISTERING:
-        recipe = _recipe(tuple(parts), lengths, tuple(fixed.items()), tuple(traced))
+        template = _template(tuple(parts), lengths, tuple(fixed.items()), tuple(traced))
     written = [*weights, *(array for state in states for array in state.values())]
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written]
     first = handler.EXTRA_ARGUMENTS + len(parts)
     function = jax.ffi.ffi_call(
         _TARGET,
-        [*shapes, jax.ShapeDtypeStruct((recipe.scratch_bytes,), np.uint8)],
+        [*shapes, jax.ShapeDtypeStruct((template.scratch_bytes,), np.uint8)],
         vmap_method="sequential",
         input_output_aliases={first + index: index for index in range(len(written))},
     )
     numbers = jnp.array([x.reshape(()) for x in traced.values()], dtype=float)
-    results = iter(function(count.astype("int32"), numbers, *gradients, *written, key=recipe.key))
+    results = iter(function(count.astype("int32"), numbers, *gradients, *written, key=template.key))
     return [next(results) for _ in weights], [{k: next(results) for k in state} for state in states]
 
 
-class _Recipe:
+class _CallTemplate:
     """The CPU engine's tables for one call, as a template that the handler copies and completes.
 
     XLA finds it by a digest, so a computation never holds an address of this process.
@@ -150,29 +180,24 @@ class _Recipe:
         names = parts[0].program.numbers
         numbers = np.array([[dict(fixed).get(name, 0.0) for name in names]], np.float64)
         cells, self._buffers = np.zeros(len(parts)), []  # type: ignore[var-annotated]
-        tables = Tables(np.zeros(len(parts), np.int64), numbers, ())
         result_of = {(k, name): (i, n) for i, (k, name, n) in enumerate(lengths, len(parts))}
 
-        tasks = []
+        tensors = []
         for index, (program, size, state, offset) in enumerate(parts):
-            views = {"weight": self._stand_in(True, index, size, 0, size, program.weight)}
-            for name, dtype, per_block in program.state:
-                used = -(-size // BLOCK) if per_block else size
-                views[name] = self._stand_in(True, *result_of[state, name], offset, used, dtype)
-            if program.scalars:
-                views["step"] = View(address_of(cells) + 8 * index, (), (), "float64", "cpu")
-            addresses = np.array([[view.address for view in views.values()]], np.int64)
-            tasks.append(Task(program, views, addresses, [index], [0]))
-        self._batch = CpuBatch(tasks, tables, beside_torch=False)
-        for index, (task, (program, size, *_)) in enumerate(zip(tasks, parts, strict=True)):
             argument = handler.EXTRA_ARGUMENTS + index
-            view = self._stand_in(False, argument, size, 0, size, program.gradient)
-            tables.gradients[index] = view.address
-            self._batch.bind(task, slice(0, 1), None, view)
-        self._batch.memory[0]["scale"] = 1.0
+            views = {
+                "gradient": self._stand_in(False, argument, size, 0, size, program.gradient),
+                "weight": self._stand_in(True, index, size, 0, size, program.weight),
+                "step": View(address_of(cells) + 8 * index, (), (), "float64", "cpu"),
+            }
+            for operand in program.state:
+                (used,), place = operand.shape((size,)), result_of[state, operand.name]
+                views[operand.name] = self._stand_in(True, *place, offset, used, operand.dtype)
+            tensors.append((program, views))
+        self._engine = engine_on(tensors, numbers)
 
         template, relocations, word_of = _relocatable(
-            [np.zeros(1, handler.HEADER), *self._batch.memory, cells]
+            [np.zeros(1, handler.HEADER), *self._engine.memory(), cells]
         )
         buffers = np.array(self._buffers, handler.BUFFER)
         marked = np.flatnonzero((template < 0) & (template >= -len(buffers)))
@@ -182,10 +207,10 @@ class _Recipe:
             "buffers": buffers,
             "traced": np.array([word_of(numbers) + names.index(name) for name in traced], np.int64),
             "cells": word_of(cells) + np.arange(len(cells)),
-            "template": template,
+            "words": template,
         }
         self.scratch_bytes, self._lists = template.nbytes, lists
-        self._record = record = np.zeros(1, handler.RECIPE)
+        self._record = record = np.zeros(1, handler.TEMPLATE)
         for name, array in lists.items():
             record[name] = address_of(array)
         record["relocation_count"], record["buffer_count"] = len(relocations), len(buffers)
@@ -193,8 +218,8 @@ class _Recipe:
         record["argument_count"] = handler.EXTRA_ARGUMENTS + 2 * len(parts) + len(lengths)
         record["length"] = len(template)
         record["most_threads"] = max(sum(p.size for p in parts) // WORTH_A_SLEEPING_THREAD, 1)
-        record["key"], record["next"] = self.key, _GLOBALS["recipes"]
-        _GLOBALS["recipes"] = address_of(record)
+        record["key"], record["next"] = self.key, _GLOBALS["templates"]
+        _GLOBALS["templates"] = address_of(record)
         keep_for_ever(self)  # a queued call may run while the interpreter shuts down
 
     def _stand_in(
@@ -207,7 +232,7 @@ class _Recipe:
         return View(-len(self._buffers), (used,), (ITEMSIZE[dtype],), dtype, "cpu")
 
 
-_recipe = cache(_Recipe)
+_template = cache(_CallTemplate)
 
 
 def _relocatable(arrays: Sequence[NDArray[Any]]) -> tuple[Any, Any, Any]:

@@ -23,9 +23,9 @@ from adamite.engines.cpu.worker import JOB
 MAJOR, MINOR = 0, 3
 REGISTRY = "adamite_xla_registry"
 
-GLOBALS = struct("recipes work help bad_api bad_call")
-RECIPE = struct(
-    "next key template length relocations relocation_count buffers buffer_count argument_count "
+GLOBALS = struct("templates work help bad_api bad_call")
+TEMPLATE = struct(
+    "next key words length relocations relocation_count buffers buffer_count argument_count "
     "traced traced_count cells cell_count most_threads"
 )
 """How to make one call's tables. `relocations`, `traced` and `cells` list words of the template."""
@@ -59,14 +59,14 @@ def _buffer(table: int, index: int) -> Any:
 
 
 @helper
-def _fill(frame: Any, recipe: Any, scratch: int) -> bool:
-    """False if the buffers are not the ones that the recipe was made for."""
+def _fill(frame: Any, template: Any, scratch: int) -> bool:
+    """False if the buffers are not the ones that the template was made for."""
     words, reals = pointer(scratch, np.int64), pointer(scratch, np.float64)
-    copy_bytes(scratch, recipe.template, 8 * recipe.length)
-    for i in range(recipe.relocation_count):
-        words[pointer(recipe.relocations, np.int64)[i]] += scratch
-    for i in range(recipe.buffer_count):
-        wanted = record(recipe.buffers, BUFFER, i)
+    copy_bytes(scratch, template.words, 8 * template.length)
+    for i in range(template.relocation_count):
+        words[pointer(template.relocations, np.int64)[i]] += scratch
+    for i in range(template.buffer_count):
+        wanted = record(template.buffers, BUFFER, i)
         buffer = _buffer(frame.results if wanted.is_result else frame.arguments, wanted.index)
         size = 1
         for dim in range(buffer.rank):
@@ -75,10 +75,10 @@ def _fill(frame: Any, recipe: Any, scratch: int) -> bool:
             return False
         words[wanted.word] = buffer.data + wanted.offset
     count, traced = _buffer(frame.arguments, np.int64(0)), _buffer(frame.arguments, np.int64(1))
-    for i in range(recipe.cell_count):
-        reals[pointer(recipe.cells, np.int64)[i]] = pointer(count.data, np.int32)[0]
-    for i in range(recipe.traced_count):
-        word = pointer(recipe.traced, np.int64)[i]
+    for i in range(template.cell_count):
+        reals[pointer(template.cells, np.int64)[i]] = pointer(count.data, np.int32)[0]
+    for i in range(template.traced_count):
+        word = pointer(template.traced, np.int64)[i]
         if np.int32(traced.dtype) == _FLOAT64:
             reals[word] = pointer(traced.data, np.float64)[i]
         else:
@@ -88,14 +88,14 @@ def _fill(frame: Any, recipe: Any, scratch: int) -> bool:
 
 @helper
 def _prepared(frame: Any, known: Any, scratch: int) -> int:
-    """Find the call's recipe and fill its tables. Returns the threads worth using, or zero."""
+    """Find the call's template and fill its tables. Returns the threads worth using, or zero."""
     key = pointer(pointer(pointer(frame.attributes, np.int64)[0], np.int64)[1], np.int64)[0]
-    place = known.recipes
+    place = known.templates
     while place != 0:
-        recipe = record(place, RECIPE, 0)
-        if recipe.key == key and recipe.argument_count == frame.argument_count:
-            return int(recipe.most_threads) if _fill(frame, recipe, scratch) else 0
-        place = recipe.next
+        template = record(place, TEMPLATE, 0)
+        if template.key == key and template.argument_count == frame.argument_count:
+            return int(template.most_threads) if _fill(frame, template, scratch) else 0
+        place = template.next
     return 0
 
 

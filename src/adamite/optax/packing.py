@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from adamite.engines.stages import stages_of
 from adamite.optax.pieces import Pieces
 from adamite.optax.transformation import State, Transformation, Tree
+from adamite.spec import Settings
 
 _LARGEST_PACKED = 16384
 
@@ -74,5 +76,11 @@ def packed(tx: Transformation) -> Transformation:
     """
     if not isinstance(tx, Transformation) or getattr(tx.update.__self__, "mask", None) is not None:
         raise ValueError("packed takes one of adamite.optax's own optimizers, without a mask")
+    if rule := getattr(tx.update.__self__, "rule", None):
+        stages = stages_of(Settings(rule).program("float32", 0), True)
+        if stages.totals or stages.lines or rule.scalars:
+            raise ValueError(
+                "packed would join small leaves, but this rule works on each as a whole"
+            )
     wrapper = _Packed(tx)
     return Transformation(wrapper.init, wrapper.update)

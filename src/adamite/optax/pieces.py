@@ -1,6 +1,5 @@
 """Small leaves that stand for one flat array, and share that array's state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from adamite.ops import Array
+from adamite.optax.leaf import Leaf, Result
 
 
 @jax.tree_util.register_dataclass
@@ -40,11 +40,15 @@ class Pieces:
         return Pieces([part.reshape(x.shape) for part, x in parts])
 
 
-def on_joined(
-    run: Callable[[Array, Array, Any], tuple[Array, Any]], gradient: Any, weight: Any, state: Any
-) -> tuple[Any, Any]:
-    """Call a function of a leaf's gradient, weight and state, which knows nothing of pieces."""
-    if not isinstance(gradient, Pieces):
-        return run(gradient, weight, state)
-    result, state = run(gradient.joined(), weight and weight.joined(), state)
-    return gradient.like(result), state
+def joined(leaf: Leaf) -> Leaf:
+    """A leaf for code that knows nothing of pieces."""
+    if not isinstance(leaf.gradient, Pieces):
+        return leaf
+    return Leaf(leaf.gradient.joined(), leaf.weight and leaf.weight.joined(), leaf.state)
+
+
+def cut_like(result: Result, leaf: Leaf) -> Result:
+    """The reverse of `joined`, for that code's result."""
+    if not isinstance(leaf.gradient, Pieces):
+        return result
+    return result._replace(value=leaf.gradient.like(result.value))

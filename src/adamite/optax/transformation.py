@@ -1,6 +1,6 @@
 """Turns a rule into an optax transformation that can also take a whole step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,22 +10,27 @@ import jax.numpy as jnp
 import optax
 
 from adamite.core import options
+from adamite.engines.stages import reads_weight, stages_of
 from adamite.formats.base import Format
-from adamite.formats.blocks import scale_shape
-from adamite.formats.choice import format_for, found_in
+from adamite.formats.choice import found_in
 from adamite.formats.floats import Floats
 from adamite.formats.noise import restarts_for
 from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import ffi, leaf
-from adamite.optax.pieces import Pieces, on_joined
+from adamite.optax.leaf import Leaf, Result, Way
+from adamite.optax.pieces import Pieces, cut_like, joined
 from adamite.program import Program, hyperparameters
 from adamite.rules import Rule
+from adamite.spec import Settings
 
 Tree = Any
 
 
 class State(NamedTuple):
-    """Each of `arrays` is a tree like the parameters, with None where a leaf has no such array."""
+    """Each of `arrays` is a tree like the parameters, with None where a leaf has no such array.
+
+    A scalar that the rule keeps for the whole optimizer is there as it is.
+    """
 
     count: Array
     arrays: dict[str, Tree]
@@ -72,44 +77,48 @@ class _Optimizer:
 
     def init(self, params: Tree) -> State:
         chosen = {name: int(x) for name, x in self.storage.items() if x is not None}
-        bits, residual_bits = options.storage(chosen)
-        starts = ((slot.name, self.numbers.get(slot.initial or "", 0)) for slot in self.rule.slots)
-        initial = {name: value for name, value in starts if not _is_zero(value)}
+        settings = Settings(
+            self.rule,
+            None,
+            *options.storage(chosen),
+            differentiable=True,
+            signed_dtype=self.signed_dtype,
+        )
+        starts = {slot.name: self.numbers.get(slot.initial or "", 0) for slot in self.rule.slots}
+        starts |= {slot.name: "weight" for slot in self.rule.slots if slot.initial == "weight"}
+        initial = {name: value for name, value in starts.items() if not _is_zero(value)}
         paths, tree = jax.tree.flatten_with_path(params)
         states = []
         for path, weight in paths:
             weight = jnp.asarray(weight)
-            dtype = _dtype(weight, path)
-            formats = tuple(
-                Floats(self.signed_dtype, False)
-                if self.signed_dtype and slot.signed
-                else format_for(slot, dtype, weight.size, bits, flush=False)
-                for slot in self.rule.slots
-            )
-            kept = residual_bits * (dtype in HALVES)
-            program = Program(self.rule, formats, dtype, dtype, None, kept)
+            program = settings.program(_dtype(weight, path), weight.size)
             states.append(leaf.initial_state(program, weight, initial))
         names = {name for state in states for name in state} or {s.name for s in self.rule.slots}
-        return State(jnp.zeros((), "int32"), _gather(tree, sorted(names), states))
+        shared = {name: leaf.XP.cast(x, "float64") for name, x in self.rule.shared.items()}
+        return State(jnp.zeros((), "int32"), _gather(tree, sorted(names), states) | shared)
 
     def update(
         self, updates: Tree, state: State, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, State]:
         """Extra arguments are for other links of a chain, as is usual in optax."""
-        if params is None and not _is_zero(self.numbers.get("weight_decay", 0)):
-            raise ValueError("weight decay needs the parameters: call update(grads, state, params)")
-        return self._run(leaf.update, updates, state, params)
+        if params is None:
+            decays = not _is_zero(self.numbers.get("weight_decay", 0))
+            if decays or reads_weight(Settings(self.rule).program("float32", 0)):
+                what = "weight decay" if decays else "this rule"
+                raise ValueError(f"{what} needs the parameters: call update(grads, state, params)")
+        return self._run(Way(whole_step=False), updates, state, params)
 
     def step(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
-        return self._run(leaf.step, grads, state, params)
+        return self._run(Way(whole_step=True), grads, state, params)
 
-    def _run(self, run: Any, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+    def _run(self, way: Way, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
         # A None among the gradients is a leaf that does not step.
         paths, tree = jax.tree.flatten_with_path(
             grads, is_leaf=lambda x: x is None or isinstance(x, Pieces)
         )
         weights = [None] * len(paths) if params is None else tree.flatten_up_to(params)
-        columns = {name: tree.flatten_up_to(arrays) for name, arrays in state.arrays.items()}
+        shared = {name: state.arrays[name] for name in self.rule.shared}
+        columns = {k: tree.flatten_up_to(x) for k, x in state.arrays.items() if k not in shared}
         states = [
             {k: v[i] for k, v in columns.items() if v[i] is not None} for i in range(len(paths))
         ]
@@ -123,14 +132,14 @@ class _Optimizer:
         ]
         given = {name: self.numbers.get(name, 0.0) for name in hyperparameters(self.rule)}
         numbers = {k: v(state.count) if callable(v) else v for k, v in given.items()}
-        numbers["direction"] = 1.0
-        results = weights if run is leaf.step else [None] * len(paths)
+        numbers |= shared | {"direction": 1.0}
+        results = weights if way.whole_step else [None] * len(paths)
         if active:
-            stepped = _differentiable(run, programs, numbers, state.count, leaves)
-            for index, (result, new) in zip(active, stepped, strict=True):
-                results[index], states[index] = result, new
-        count = optax.safe_increment(state.count)
-        return tree.unflatten(results), State(count, _gather(tree, list(columns), states))
+            stepped = _differentiable(way, programs, numbers, state.count, leaves)
+            for index, result in zip(active, stepped, strict=True):
+                results[index], states[index], shared = result
+        arrays = _gather(tree, list(columns), states) | shared
+        return tree.unflatten(results), State(optax.safe_increment(state.count), arrays)
 
     def _decays(self, tree: Any, params: Tree) -> list[bool]:
         decays = not _is_zero(self.numbers.get("weight_decay", 0))
@@ -152,18 +161,18 @@ class _Optimizer:
         if weight is None and "residual" not in state:
             dtype = jnp.result_type(dtype, *self._likely_weights(formats)).name
         kept = 8 * state["residual"].dtype.itemsize if "residual" in state else 0
-        decay: Any = "decoupled" if decays else None
+        decay: Any = (self.rule.decay or "decoupled") if decays else None
         program = Program(self.rule, formats, dtype, _dtype(gradient, path), decay, kept)
         if program.stochastic:
             program = replace(
                 program, restarts=restarts_for(options.slowest_decay(self.numbers), False)
             )
 
-        shape = gradient.shape + (2,) * _is_complex(gradient)
-        wanted: dict[str, Any] = {
-            o.name: (scale_shape(shape) if o.per_block else shape, o.dtype) for o in program.state
-        }
+        wanted: dict[str, Any] = leaf.spec_of(program, gradient).arrays()
         found = {name: (x.shape, x.dtype.name) for name, x in state.items()}
+        wanted |= {
+            k: ((), found.get(k, ((), "float32"))[1]) for k in leaf.scalars_in_state(program)
+        }
         if weight is not None:
             wanted["parameter"] = gradient.shape, _is_complex(gradient) and "complex"
             found["parameter"] = weight.shape, _is_complex(weight) and "complex"
@@ -206,7 +215,7 @@ def _dtype(x: Array, path: Any) -> str:
 
 def _arrays(gradient: Any, weight: Any, state: Any) -> Any:
     return jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), (gradient, weight, state)
+        lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), Leaf(gradient, weight, state)
     )
 
 
@@ -217,31 +226,36 @@ def _gather(
 
 
 def _differentiable(
-    run: Any, programs: Sequence[Program], numbers: Mapping[str, Any], count: Array, leaves: Any
-) -> Any:
+    way: Way, programs: Sequence[Program], numbers: Mapping[str, Any], count: Array, leaves: Any
+) -> list[Result]:
     """Step the leaves by the fastest means, and take any derivative through jax.numpy."""
     fixed = {name: value for name, value in numbers.items() if isinstance(value, int | float)}
     traced = {name: jnp.asarray(value) for name, value in numbers.items() if name not in fixed}
 
-    def in_numpy(each: Callable[..., Any], traced: Any, count: Array, leaves: Any) -> Any:
-        coefficients = {}
-        for program in dict.fromkeys(programs):
-            steps = {"step": leaf.XP.cast(count, "float64")}
-            coefficients[program] = program.advance(leaf.XP, fixed | traced, steps, 1.0)[0]
-            coefficients[program]["step"] = count + 1
-        return [
-            on_joined(partial(each, p, coefficients[p]), *arrays)
-            for p, arrays in zip(programs, leaves, strict=True)
-        ]
+    def in_numpy(way: Way, traced: Any, count: Array, leaves: Sequence[Leaf]) -> list[Result]:
+        def advance(program: Program, state: Mapping[str, Array]) -> dict[str, Array]:
+            scalars = {name: state[name] for name in leaf.scalars_in_state(program)}
+            scalars["step"] = leaf.XP.cast(count, "float64")
+            return program.advance(leaf.XP, fixed | traced, scalars, 1.0) | {"step": count + 1}
 
-    fastest: Any = partial(in_numpy, run)
-    if run is leaf.step and ffi.usable() and not any(_is_complex(g) for g, *_ in leaves):
+        alike = {p: advance(p, {}) for p in set(programs) if not leaf.scalars_in_state(p)}
+        coefficients = [
+            alike.get(p) or advance(p, x.state) for p, x in zip(programs, leaves, strict=True)
+        ]
+        results = leaf.run_all(way, programs, coefficients, [*map(joined, leaves)])
+        return [*map(cut_like, results, leaves)]
+
+    fastest: Any = partial(in_numpy, way)
+    stages, rule = stages_of(programs[0], True), programs[0].rule
+    # The bridge steps a few leaves to a call, and passes no scalars but the count.
+    simple = not (stages.overall or stages.lines or rule.scalars or rule.shared)
+    if way.whole_step and simple and not any(_is_complex(g) for g, *_ in leaves) and ffi.usable():
         fastest = partial(ffi.step, programs, fixed)
     elif not any(p.stochastic or p.gradient in HALVES for p in programs):
         return fastest(traced, count, leaves)
 
     def tangents(primals: Any, directions: Any) -> Any:
-        smooth = partial(in_numpy, partial(leaf.unrounded, run))
+        smooth = partial(in_numpy, way._replace(rounded=False))
         return function(*primals), jax.jvp(smooth, primals, directions)[1]
 
     function = jax.custom_jvp(lambda *primals: fastest(*primals))

@@ -5,6 +5,8 @@ from adamite.rules.adam import Adam, NAdam, RAdam, SparseAdam
 from adamite.rules.adamax import Adamax
 from adamite.rules.adopt import Adopt
 from adamite.rules.base import Rule
+from adamite.rules.lamb import Lamb
+from adamite.rules.lion import Lion
 from adamite.rules.rmsprop import RMSprop
 from adamite.rules.sgd import SGD
 
@@ -14,6 +16,8 @@ __all__ = [
     "Adam",
     "Adamax",
     "Adopt",
+    "Lamb",
+    "Lion",
     "NAdam",
     "RAdam",
     "RMSprop",

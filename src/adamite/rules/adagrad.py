@@ -9,7 +9,13 @@ from adamite.rules.base import Rule, squarable
 
 @dataclass(frozen=True)
 class Adagrad(Rule):
-    """sum = sum + g²;  w = w - lr / (1 + (t - 1)·lr_decay) · g / (√(sum + eps_root) + eps)"""
+    """At step t, with gradient g:
+
+        sum = sum + g²
+        w = w - lr / (1 + (t - 1)·lr_decay) · g / (√(sum + eps_root) + eps)
+
+    Duchi, Hazan and Singer, "Adaptive Subgradient Methods", JMLR 12, 2011.
+    """
 
     still_at_zero: bool = False  # no step, rather than 0/0, while the sum is zero (optax)
 

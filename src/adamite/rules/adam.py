@@ -15,11 +15,13 @@ PEAK = Slot("max_exp_avg_sq", squared=True, role="maximum")
 
 @dataclass(frozen=True)
 class Adam(Rule):
-    """Kingma and Ba, arXiv 1412.6980.
+    """At step t, with gradient g:
 
-    m = β1·m + (1 - β1)·g            m̂ = m / (1 - β1^t)
-    v = β2·v + (1 - β2)·g²           v̂ = v / (1 - β2^t)
-    w = w - lr·m̂ / (√(v̂ + eps_root) + eps)
+        m = β1·m + (1 - β1)·g            m̂ = m / (1 - β1^t)
+        v = β2·v + (1 - β2)·g²           v̂ = v / (1 - β2^t)
+        w = w - lr·m̂ / (√(v̂ + eps_root) + eps)
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.6980.
     """
 
     amsgrad: bool = False
@@ -30,6 +32,7 @@ class Adam(Rule):
     correct_second: bool = True
 
     numbers: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps", "eps_root")
+    keeps_momentum = True
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
@@ -44,8 +47,8 @@ class Adam(Rule):
         c.correction = 1 / (1 - h.beta2**t) if self.correct_second else 1.0
         c.of_moment = h.lr / (1 - h.beta1**t) if self.correct_first else h.lr
         if self.nesterov:
-            c.of_gradient = c.of_moment * c.rate1
-            c.of_moment = h.lr * h.beta1 / (1 - h.beta1 ** (t + 1))
+            c.lr, c.of_gradient = h.lr, c.rate1 / (1 - h.beta1**t)
+            c.of_moment = h.beta1 / (1 - h.beta1 ** (t + 1))
         if self.eps_before_correction:
             c.eps = h.eps * xp.sqrt(c.correction)
         return c
@@ -62,8 +65,8 @@ class Adam(Rule):
             v_hat = s.max_exp_avg_sq * c.correction
         size = xp.sqrt(v_hat + c.eps_root) + c.eps
         if self.nesterov:
-            return (c.of_moment * s.exp_avg + c.of_gradient * g) / size
-        return c.of_moment * (s.exp_avg / size)
+            return c.lr * (self.heeded(xp, c.of_moment * s.exp_avg + c.of_gradient * g, g) / size)
+        return c.of_moment * (self.heeded(xp, s.exp_avg, g) / size)
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
         m_hat, v_hat = s.exp_avg / (1 - h.beta1**t), s.exp_avg_sq / (1 - h.beta2**t)
@@ -72,7 +75,12 @@ class Adam(Rule):
 
 @dataclass(frozen=True)
 class SparseAdam(Adam):
-    """Adam with eps where torch.optim.SparseAdam has it."""
+    """Adam's m and v, but only for the entries that a sparse gradient has:
+
+        w = w - lr·√(1 - β2^t) / (1 - β1^t) · m / (√v + eps)
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.6980.
+    """
 
     eps_before_correction: bool = True
 
@@ -81,7 +89,14 @@ class SparseAdam(Adam):
 
 @dataclass(frozen=True)
 class NAdam(Adam):
-    """Adam with Nesterov momentum, on the schedule μ = β1·(1 - 0.96^(t·momentum_decay) / 2)."""
+    """With Adam's m and v̂, and Π(t) the product of μ(1) to μ(t):
+
+        μ(t) = β1·(1 - 0.96^(t·momentum_decay) / 2)
+        n = μ(t+1)·m / (1 - Π(t+1)) + (1 - μ(t))·g / (1 - Π(t))
+        w = w - lr·n / (√(v̂ + eps_root) + eps)
+
+    Dozat, "Incorporating Nesterov Momentum into Adam", ICLR workshop 2016.
+    """
 
     nesterov: bool = True
 
@@ -93,14 +108,21 @@ class NAdam(Adam):
         c = super().coefficients(xp, h, t, scalars)
         mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (n * h.momentum_decay)) for n in (t, t + 1))
         scalars.mu_product = scalars.mu_product * mu
-        c.of_gradient = h.lr * (1 - mu) / (1 - scalars.mu_product)
-        c.of_moment = h.lr * mu_next / (1 - scalars.mu_product * mu_next)
+        c.of_gradient = (1 - mu) / (1 - scalars.mu_product)
+        c.of_moment = mu_next / (1 - scalars.mu_product * mu_next)
         return c
 
 
 @dataclass(frozen=True)
 class RAdam(Adam):
-    """Rectified Adam: plain momentum until v rests on enough samples, then a damped Adam."""
+    """With Adam's m̂ and v, it takes plain momentum until v rests on over 5 samples:
+
+        N = 2 / (1 - β2) - 1             n = N - 2t·β2^t / (1 - β2^t)
+        r = √((n - 4)(n - 2)·N / ((N - 4)(N - 2)·n))
+        w = w - lr·m̂·r·√(1 - β2^t) / (√v + eps),  or w - lr·m̂ while n ≤ 5
+
+    Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", arXiv 1908.03265.
+    """
 
     eps_before_correction: bool = True
 

@@ -12,14 +12,17 @@ from adamite.rules.base import Rule, blend, squarable
 class Adopt(Rule):
     """The first step only sets v = g². After it, with n steps already taken:
 
-    m = β1·m + (1 - β1)·clip(g / max(√v, eps), ±n^¼)
-    w = w - lr·m
-    v = β2·v + (1 - β2)·g²
+        m = β1·m + (1 - β1)·clip(g / max(√v, eps), ±n^¼)
+        w = w - lr·m
+        v = β2·v + (1 - β2)·g²
+
+    Taniguchi et al., "ADOPT: Modified Adam Can Converge with Any β2", arXiv 2411.02853.
     """
 
     nesterov: bool = False
 
     numbers: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps", "eps_root")
+    keeps_momentum = True
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -41,7 +44,8 @@ class Adopt(Rule):
         normalised = xp.clip(g / size, c.limit)
         s.exp_avg = blend(s.exp_avg, normalised, c.rate1)
         s.exp_avg_sq = blend(s.exp_avg_sq, xp.square(g), c.rate2)
-        return c.lr * (blend(s.exp_avg, normalised, c.rate1) if self.nesterov else s.exp_avg)
+        momentum = blend(s.exp_avg, normalised, c.rate1) if self.nesterov else s.exp_avg
+        return c.lr * self.heeded(xp, momentum, g)
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
         # m averages gradients that are already normalised, from the second step on.

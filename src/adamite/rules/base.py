@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace as Values
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from adamite.ops import Array, Ops, Slot
 
@@ -14,15 +14,27 @@ class Rule(ABC):
     """An update rule. Its fields are flags: each combination is compiled separately.
 
     In the methods, `h` holds the hyperparameters, `t` is the step from 1, `c` holds the
-    coefficients, `g` is the gradient and `s` holds the slots. Gradient scaling, weight decay
+    coefficients, `g` is the gradient and `s` holds the slots. Clipping, weight decay
     and averaging are common to all rules, and live in `adamite.program`.
     """
+
+    cautious: bool = field(default=False, kw_only=True)
+    cautious_decay: bool = field(default=False, kw_only=True)
 
     numbers: ClassVar[tuple[str, ...]] = ()
     """The hyperparameters that `coefficients` reads, besides lr."""
 
     scalars: ClassVar[Mapping[str, float]] = {}
     """Running values kept once for each parameter, and what they start from."""
+
+    shared: ClassVar[Mapping[str, float]] = {}
+    """Running values kept once for the whole optimizer, and what they start from."""
+
+    decay: ClassVar[Literal["decoupled", "own"] | None] = None
+    """How the weights decay, if no option says. For "own", `descent` applies `c.decay`."""
+
+    keeps_momentum: ClassVar[bool] = False
+    """Whether `descent` passes a first moment through `heeded`, and so can be cautious."""
 
     lazy: ClassVar[bool] = False
     """Whether a sparse gradient moves only its own entries, unless the user says otherwise."""
@@ -58,9 +70,27 @@ class Rule(ABC):
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         """What to subtract from the weight. Advances `s`.
 
+        `s` also has the `weight` to read, and the `scalars` and `shared` values to read or set.
+
         `c` also has two facts about the first slot's storage: `c.largest`, the largest value
         whose square it holds, and `c.resolution`, its relative precision.
         """
+
+    def decay_rate(self, h: Values) -> Array:
+        return h.weight_decay
+
+    def heeded(self, xp: Ops, momentum: Array, g: Array) -> Array:
+        """The momentum. If cautious, only where the gradient agrees, and scaled up to match."""
+        if not self.cautious:
+            return momentum
+        agrees = xp.where(momentum * xp.sign(g) > 0, xp.cast(1.0, xp.dtype(g)), 0.0)
+        return momentum * (agrees * (1 / xp.maximum(xp.mean(agrees), 1e-3)))
+
+    def decaying(self, xp: Ops, update: Array, weight: Array) -> Array:
+        """The weight. With cautious decay, only where the update does not push it from zero."""
+        return (
+            xp.where(update * xp.sign(weight) < 0, 0.0, weight) if self.cautious_decay else weight
+        )
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
         """The bias-corrected first moment over the size of the gradients."""

@@ -15,9 +15,13 @@ VELOCITY = Slot("momentum_buffer", signed=True)
 
 @dataclass(frozen=True)
 class RMSprop(Rule):
-    """v = alpha·v + (1 - alpha)·g²;  w = w - lr·g / (√(v + eps_root) + eps)
+    """With gradient g. Centered, it divides by the gradient's variance in place of v:
 
-    Centered, it divides by the gradient's variance in place of v.
+        v = alpha·v + (1 - alpha)·g²
+        b = momentum·b + g / (√(v + eps_root) + eps)
+        w = w - lr·b
+
+    Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
     """
 
     centered: bool = False

@@ -11,9 +11,12 @@ from adamite.rules.base import Rule
 
 @dataclass(frozen=True)
 class SGD(Rule):
-    """b = momentum·b + (1 - dampening)·g;  w = w - lr·b, or with Nesterov lr·(g + momentum·b)
+    """With gradient g. The first step is not dampened:
 
-    The first step is not dampened.
+        b = momentum·b + (1 - dampening)·g
+        w = w - lr·b,  or with Nesterov w - lr·(g + momentum·b)
+
+    Sutskever et al., "On the Importance of Initialization and Momentum", ICML 2013.
     """
 
     momentum: bool = False
@@ -22,6 +25,7 @@ class SGD(Rule):
 
     numbers = ("momentum", "dampening")
     may_lack_count = True
+    keeps_momentum = True
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
@@ -31,6 +35,8 @@ class SGD(Rule):
     def check_options(self, options: Mapping[str, Any]) -> None:
         if self.nesterov and (self.dampened or not self.momentum):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        if self.cautious and not self.momentum:
+            raise ValueError("cautious steps require a momentum")
 
     @property
     def counts_steps(self) -> bool:
@@ -48,4 +54,5 @@ class SGD(Rule):
         if not self.momentum:
             return c.lr * g
         s.momentum_buffer = c.momentum * s.momentum_buffer + c.intake * g
-        return c.lr * (g + c.momentum * s.momentum_buffer if self.nesterov else s.momentum_buffer)
+        momentum = g + c.momentum * s.momentum_buffer if self.nesterov else s.momentum_buffer
+        return c.lr * self.heeded(xp, momentum, g)

@@ -11,9 +11,9 @@ from adamite.core.options import number
 from adamite.numpy import family
 from adamite.numpy.optimizer import Optimizer, Rate
 from adamite.scipy.confirm import Confirmation
+from adamite.scipy.loop import NEVER, CompiledLoop
 from adamite.scipy.objective import Objective, read_bounds, shuffled_batches
 from adamite.scipy.search import Minibatches, Search
-from adamite.scipy.walker import NEVER, Walker
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -87,7 +87,7 @@ def minimize(
     sign = -1.0 if optimizer.defaults.get("maximize") else 1.0
     confirmation = Confirmation(objective, limits, x.copy(), sign, **tolerances)
     gtol = NEVER if minibatches else confirmation.gtol
-    walker = Walker(optimizer, limits, gtol, tolerances.get("xtol", NEVER))
+    loop = CompiledLoop(optimizer, limits, gtol, tolerances.get("xtol", NEVER))
 
     def result(search: Search, **more: Any) -> "OptimizeResult":
         x, gradient = (array.reshape(start.shape).copy() for array in (search.x, search.gradient))
@@ -96,7 +96,7 @@ def minimize(
     with ExitStack() as stack:
         search = Search(
             objective,
-            walker,
+            loop,
             x,
             int(maxiter),
             confirmation,

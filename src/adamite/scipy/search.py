@@ -1,4 +1,4 @@
-"""The loop of `minimize`. It runs in stretches, and looks at the function's value between them."""
+"""The loop of `minimize`. It looks at the function's value only between runs of steps."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ import numpy as np
 from numba.extending import is_jitted
 
 from adamite.core import options
-from adamite.scipy import walker as walk
+from adamite.scipy import loop as compiled
 from adamite.scipy.confirm import Confirmation
 from adamite.scipy.objective import Objective, Point
 
-_PYTHON_STRETCH = 256
+_PYTHON_STEPS = 256
 _COMPILED_SECONDS = 0.02  # between chances to be interrupted
 _FLOAT64 = np.dtype(np.float64)
 
@@ -36,10 +36,10 @@ INTERRUPTED = Ending(4, "Stopped: interrupted.")
 CALLED_OFF = Ending(99, "Stopped: `callback` raised `StopIteration`.")
 
 _ENDINGS = {
-    walk.SMALL_GRADIENT: SMALL_GRADIENT,
-    walk.SMALL_STEP: SMALL_STEP,
-    walk.BAD_GRADIENT: BAD_GRADIENT,
-    walk.BAD_STEP: BAD_STEP,
+    compiled.SMALL_GRADIENT: SMALL_GRADIENT,
+    compiled.SMALL_STEP: SMALL_STEP,
+    compiled.BAD_GRADIENT: BAD_GRADIENT,
+    compiled.BAD_STEP: BAD_STEP,
 }
 
 
@@ -54,7 +54,7 @@ class Search:
     """`x`, `value` and `nit` are always of the last point that is known to be good."""
 
     objective: Objective
-    walker: walk.Walker
+    loop: compiled.CompiledLoop
     x: Point
     maxiter: int
     confirmation: Confirmation
@@ -73,11 +73,11 @@ class Search:
 
     def run(self) -> Ending:
         self.gradient = np.full_like(self.x, np.nan)
-        self.walker.restart(self.x)
+        self.loop.restart(self.x)
         try:
             ending = self._begin()
             while ending is None:
-                ending = self._stretch()
+                ending = self._run_some()
         except KeyboardInterrupt:
             self._accept_last_good(refresh=True)
             ending = INTERRUPTED
@@ -95,14 +95,14 @@ class Search:
         if self.batches and not self._next_batch():
             raise ValueError("batches is empty")
         self.value, self.gradient = self.objective.value(self.x), self.objective.gradient(self.x)
-        self.walker.gradient[:] = self.gradient
+        self.loop.gradient[:] = self.gradient
         if self.history is not None:
             self.history.append((self.x, self.value))
         if not isfinite(self.value):
             return BAD_VALUE
         return None if np.isfinite(self.gradient).all() else BAD_GRADIENT
 
-    def _stretch(self) -> Ending | None:
+    def _run_some(self) -> Ending | None:
         batches, objective = self.batches, self.objective
         if self.nit >= self.maxiter:
             flat = not batches and self._is_flat(self.gradient)
@@ -113,20 +113,20 @@ class Search:
             or self.confirmation.ftol is not None
             or (batches and self.history is not None)
         )
-        compiled = is_jitted(function) and not batches and not watched
-        count = 1 if watched else self.maxiter if compiled else _PYTHON_STRETCH
-        count = min(count, self.maxiter - self.nit, len(self.walker.path) - 1)
-        self.walker.testing = self.nit >= self._tests_from
-        if not self.walker.testing:
+        jitted = is_jitted(function) and not batches and not watched
+        count = 1 if watched else self.maxiter if jitted else _PYTHON_STEPS
+        count = min(count, self.maxiter - self.nit, len(self.loop.path) - 1)
+        self.loop.testing = self.nit >= self._tests_from
+        if not self.loop.testing:
             count = min(count, self._tests_from - self.nit)
         if batches and batches.epoch:
             count = min(count, batches.epoch - self.nit % batches.epoch)
         if self.schedule:
             self._fill_rates(count)
 
-        status = self._walk_compiled(function, count) if compiled else self._walk(count)
+        status = self._run_compiled(function, count) if jitted else self._run_in_python(count)
         ending, before = status if isinstance(status, Ending) else _ENDINGS.get(status), self.value
-        moved = self.walker.index > 0
+        moved = self.loop.index > 0
         # These two endings come before the gradient at the new point has been taken.
         if failure := self._accept_last_good(refresh=ending in (SMALL_STEP, OUT_OF_BATCHES)):
             return failure
@@ -143,14 +143,14 @@ class Search:
 
     def _converged(self, before: float) -> Ending | None:
         ftol = self.confirmation.ftol
-        if ftol is not None and self._moved and self.walker.testing:
+        if ftol is not None and self._moved and self.loop.testing:
             size = max(abs(before), abs(self.value), 1.0)
             if abs(before - self.value) <= ftol * size:
                 return self._confirmed(SMALL_CHANGE)
         if self.batches and self.batches.epoch and self.nit % self.batches.epoch == 0:
             batch = self.objective.args[0]
             self.objective.use(self.batches.data)
-            flat = self.walker.testing and self._is_flat(self.objective.gradient(self.x))
+            flat = self.loop.testing and self._is_flat(self.objective.gradient(self.x))
             ending = self._confirmed(SMALL_GRADIENT) if flat else None
             self.objective.use(batch)
             return ending
@@ -170,12 +170,12 @@ class Search:
         return ending if holds else None
 
     def _is_flat(self, gradient: Point) -> bool:
-        return self.walker.is_flat(gradient, self.confirmation.gtol)
+        return self.loop.is_flat(gradient, self.confirmation.gtol)
 
     def _fill_rates(self, count: int) -> None:
-        rates = self.walker.rates[:count]
+        rates = self.loop.rates[:count]
         if is_jitted(self.schedule):
-            walk.fill_rates(self.schedule, rates, self.nit)
+            compiled.fill_rates(self.schedule, rates, self.nit)
         else:
             rates[:] = [self.schedule(step) for step in range(self.nit, self.nit + count)]
         # A schedule that ends at zero may round to just below it.
@@ -188,9 +188,9 @@ class Search:
             return True
         return False
 
-    def _walk(self, count: int) -> int | Ending:
-        objective, iterate, gradient = self.objective, self.walker.iterate, self.walker.gradient
-        points = self.walker.path[1 : count + 1]
+    def _run_in_python(self, count: int) -> int | Ending:
+        objective, iterate, gradient = self.objective, self.loop.iterate, self.loop.gradient
+        points = self.loop.path[1 : count + 1]
         if self.batches or not callable(objective.jac) or len(objective.shape) != 1:
             for point in points:
                 if status := iterate():
@@ -198,7 +198,7 @@ class Search:
                 if self.batches and not self._next_batch():
                     return OUT_OF_BATCHES
                 gradient[:] = objective.gradient(point)
-            return walk.GOING
+            return compiled.GOING
         # The usual case, with nothing in the loop that it can do without.
         jac, args, shape = objective.jac, objective.args, objective.shape
         for point in points:
@@ -208,44 +208,44 @@ class Search:
             g = jac(point.copy(), *args)
             usual = type(g) is np.ndarray and g.shape == shape and g.dtype is _FLOAT64
             gradient[...] = g if usual else objective.checked(g)
-        return walk.GOING
+        return compiled.GOING
 
-    def _walk_compiled(self, function: Any, count: int) -> int:
-        objective, walker, status = self.objective, self.walker, walk.GOING
+    def _run_compiled(self, function: Any, count: int) -> int:
+        objective, loop, status = self.objective, self.loop, compiled.GOING
         x, both = np.empty(objective.shape), objective.jac is True
-        while walker.index < count and status == walk.GOING:
-            start, first = perf_counter(), walker.index
+        while loop.index < count and status == compiled.GOING:
+            start, first = perf_counter(), loop.index
             steps = min(self._stride, count - first)
-            status = walker.run_compiled(function, both, x, objective.args, steps)
-            objective.njev += walker.index - first
-            objective.nfev += (walker.index - first) * both
+            status = loop.run_compiled(function, both, x, objective.args, steps)
+            objective.njev += loop.index - first
+            objective.nfev += (loop.index - first) * both
             if steps == self._stride and perf_counter() - start < _COMPILED_SECONDS / 4:
                 self._stride *= 4
-        if status == walk.WRONG_SIZE:
+        if status == compiled.WRONG_SIZE:
             raise ValueError(f"x has shape {objective.shape}, but the gradient changed its size")
         return status
 
     def _accept_last_good(self, refresh: bool) -> Ending | None:
-        """Move on to the stretch's last point with a finite value and gradient.
+        """Move on to the run's last point with a finite value and gradient.
 
         Returns what was wrong with the very last, if anything.
         """
-        objective, walker, failure = self.objective, self.walker, None
-        for index in range(walker.index, 0, -1):
-            point = walker.path[index].copy()
+        objective, loop, failure = self.objective, self.loop, None
+        for index in range(loop.index, 0, -1):
+            point = loop.path[index].copy()
             value = objective.value(point)
             if not isfinite(value):
                 failure = failure or BAD_VALUE
                 continue
-            gradient = objective.gradient(point) if refresh or failure else walker.gradient.copy()
+            gradient = objective.gradient(point) if refresh or failure else loop.gradient.copy()
             if not np.isfinite(gradient).all():
                 failure = failure or BAD_GRADIENT
                 continue
             if self.history is not None:
-                passed = [(x.copy(), objective.value(x)) for x in walker.path[1:index]]
+                passed = [(x.copy(), objective.value(x)) for x in loop.path[1:index]]
                 self.history += [*passed, (point, value)]
             self._moved = not np.array_equal(point, self.x)
             self.x, self.value, self.gradient, self.nit = point, value, gradient, self.nit + index
             break
-        walker.restart(self.x)
+        loop.restart(self.x)
         return failure

@@ -3,25 +3,25 @@
 import weakref
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from adamite.core import options
-from adamite.core.groups import Group, members
+from adamite.core.groups import Group, Roster
 from adamite.core.overlap import sharing
+from adamite.core.plan import Plan
 from adamite.core.stepper import Stepper
-from adamite.torch import sharded
+from adamite.engines.stages import stages_of
+from adamite.rules import Rule
+from adamite.torch import partitions, sharded
 from adamite.torch.host import HOST, gradients_of
-
-if TYPE_CHECKING:
-    from adamite.torch.base import RuleOptimizer
 
 
 class StepInBackward:
     """What `Optimizer.step_in_backward` returns."""
 
-    def __init__(self, optimizer: "RuleOptimizer", micro_batches: int) -> None:
+    def __init__(self, optimizer: Any, micro_batches: int) -> None:
         if type(micro_batches) is not int or micro_batches < 1:
             raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
         self._micro_batches = micro_batches
@@ -33,13 +33,14 @@ class StepInBackward:
         weakref.finalize(optimizer, _remove, self._hooks)
         self.attach(optimizer)
 
-    def attach(self, optimizer: "RuleOptimizer") -> None:
+    def attach(self, optimizer: Any) -> None:
         """Hook the parameters that the optimizer has now."""
         optimizer._update_groups()
         groups = optimizer.param_groups
         for group in groups:
             _check_group(group)
-        trained = [(name, p) for _, p, name in members(groups) if p.requires_grad]
+            _check_rule(optimizer.rule, group)
+        trained = [(name, p) for _, p, name in Roster(groups) if p.requires_grad]
         for name, parameter in trained:
             _check_reduced(parameter, name)
         for first, second in sharing([HOST.parameter(p, name) for name, p in trained]):
@@ -93,7 +94,14 @@ class StepInBackward:
         stepper, params = self._alone[key]
         stepper.averaging = optimizer._stepper.averaging
         alone = group | {"params": params, "param_names": [name]}
-        stepper.step([alone], {parameter: optimizer.state[parameter]}, gradients_of)
+
+        def new_plan() -> Plan:
+            _check_rule(optimizer.rule, alone)
+            plan = Plan(HOST, optimizer.rule, [alone])
+            partitions.check(plan, None, None)
+            return plan
+
+        stepper.step([alone], {parameter: optimizer.state[parameter]}, gradients_of, new_plan)
         parameter.grad = None
 
 
@@ -104,6 +112,15 @@ def _check_group(group: Group) -> None:
                 f"{name} cannot work with step_in_backward, which steps the first parameters "
                 "before the last gradients exist"
             )
+
+
+def _check_rule(default: type[Rule], group: Group) -> None:
+    settings, _ = options.read(default, group)
+    if settings.rule.shared or stages_of(settings.program("float32", 0), True).overall:
+        raise ValueError(
+            f"{type(settings.rule).__name__} works on all tensors at once, so it cannot work with "
+            "step_in_backward, which steps the first before the last gradients exist"
+        )
 
 
 def _check_reduced(parameter: Tensor, name: str) -> None:

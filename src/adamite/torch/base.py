@@ -1,43 +1,45 @@
 """The base class of the PyTorch optimizers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from inspect import signature
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    ParamsT,
-    StateDict,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.compiler import is_compiling
+from torch.optim.optimizer import ParamsT, StateDict
 
-from adamite.core import options, twins
-from adamite.core.groups import Member, members
-from adamite.core.optimizer import Shared
+from adamite.core import buckets, options
+from adamite.core.convert import convert, portable
+from adamite.core.groups import Member, Roster
+from adamite.core.mixin import OptimizerMixin
+from adamite.core.plan import Plan
 from adamite.core.stepper import Stepper
 from adamite.torch import checkpoint, partitions, sharded, sparse_weights
 from adamite.torch.backward import StepInBackward
 from adamite.torch.host import HOST
-from adamite.torch.ops import is_intercepted
+from adamite.torch.internals import (
+    compiler_callback,
+    global_post_hooks,
+    global_pre_hooks,
+    is_intercepted,
+    profiling,
+)
 from adamite.torch.rates import SharedRates
 
-_profiling = torch._C._autograd._profiler_enabled
 
+class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
+    """A `torch.optim.Optimizer` that steps all its tensors by `rule`, in fused kernels."""
 
-class RuleOptimizer(Shared, torch.optim.Optimizer):
-    """A `torch.optim.Optimizer` whose step is one fused pass over all its tensors."""
-
-    fixed: ClassVar[tuple[str, ...]] = ()
-    """Flags that this class always has on, whatever a checkpoint says."""
+    family: ClassVar[dict[str, type[OptimizerMixin]]] = {}
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         defaults = options.defaults_from(arguments)
         options.read(self.rule, defaults, strict=True)
         if defaults.get("fused"):
-            if defaults["differentiable"]:
+            if defaults.get("differentiable"):
                 raise RuntimeError("`fused` does not support `differentiable`")
             if defaults["foreach"]:
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
@@ -69,10 +71,13 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             own = options.without_configs({k: v for k, v in param_group.items() if k != "params"})
+            own = self._with_own_rule(own)
             group = self.defaults | own
             if own:  # the defaults alone have been checked
                 options.read(self.rule, group)
-            if self._built_by and options.norm_limit(group) is not None:
+            if self._built_by and any(
+                group.get(name) is not None and group[name] is not False for name in options.GLOBAL
+            ):
                 partitions.refuse(self._built_by)
             if self.param_groups:
                 options.check_agreement([self.param_groups[0], group])
@@ -88,17 +93,13 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
         if sharded.several_ranks():
             self._given.append(list(map(id, param_group["params"])))
 
-    def _before_planning(self) -> Sequence[Any]:
-        self._update_groups()
-        if any(options.norm_limit(group) is not None for group in self.param_groups):
-            parameters = [p for group in self.param_groups for p in group["params"]]
-            given = set().union(*self._given) if self._given else set(map(id, parameters))
-            if wrapper := self._built_by or partitions.wrapper_of(parameters, given):
-                partitions.refuse(wrapper)
+    def _new_plan(self) -> Plan:
+        plan = super()._new_plan()
+        partitions.check(plan, self._built_by, set().union(*self._given) if self._given else None)
         if isinstance(self, torch.optim.SGD):
-            self._sparse_weights = sparse_weights.find(self.param_groups)
+            self._sparse_weights = sparse_weights.find(plan.roster)
             sparse_weights.check(self._sparse_weights, self.param_groups)
-        return ()
+        return plan
 
     def _gradients_of(self, parameters: list[Tensor]) -> list[Tensor | None]:
         if self._sparse_weights:
@@ -121,7 +122,10 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        if is_compiling() or compiler_callback() is not None:
+            self._update_uncompiled()
+        else:
+            self._update()
         return loss
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,9 +135,9 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
         if (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or _profiling()
+            or global_pre_hooks
+            or global_post_hooks
+            or profiling()
         ) and type(self).step is RuleOptimizer.step:
             return _observed_step(self, *args, **kwargs)
         return self._step(*args, **kwargs)
@@ -142,6 +146,9 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
     step.__signature__ = signature(_step)  # type: ignore[attr-defined]
 
     @torch.compiler.disable
+    def _update_uncompiled(self) -> None:
+        self._update()
+
     def _update(self) -> None:
         if self._rates.copies:
             self._rates.follow()
@@ -150,16 +157,14 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
         if HOST.capturing():
             self._check_capture()
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
-        self._stepper.step(
-            self.param_groups, self.state, self._gradients_of, self._before_planning, scale
-        )
+        self._stepper.step(self.param_groups, self.state, self._gradients_of, self._new_plan, scale)
         if self._sparse_weights:
             sparse_weights.step(self._sparse_weights, self.param_groups, self.state)
         if self._in_backward:
             self._in_backward.restart()
 
     def _check_capture(self) -> None:
-        for index, parameter, name in members(self.param_groups):
+        for index, parameter, name in Roster(self.param_groups):
             group = self.param_groups[index]
             # torch gives some optimizers no such option, and lets them be captured.
             if not group.get("capturable", True):
@@ -173,7 +178,7 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
                     f"a CUDA graph would not replay {name}: it is on {parameter.device}"
                 )
             # A graph would zero new state on every replay.
-            if not self.state.get(parameter) and self._keeper(index, parameter, name, {}).has_state:
+            if not self.state.get(parameter) and self._found(index, parameter, name, {}).has_state:
                 raise RuntimeError(
                     f"{name} has no state yet: take one ordinary step before capturing"
                 )
@@ -187,13 +192,13 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
             return 1.0  # there were no gradients to inspect
         scale = HOST.number(1.0 if grad_scale is None else grad_scale, found_inf).reciprocal()
         scale = torch.where(HOST.number(found_inf, scale) != 0, torch.nan, scale)
-        return scale if HOST.must_stay_tensor(scale) else scale.item()
+        return scale if HOST.must_stay(scale) else scale.item()
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._in_backward:
             self._in_backward.restart()
-        if not set_to_none or _profiling():
+        if not set_to_none or profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -221,21 +226,21 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
                 group.pop(name, None)
         return result
 
-    def _converted_state_dict(self, portable: bool, filled: bool) -> StateDict:
+    def _converted_state_dict(self, decoded: bool, filled: bool) -> StateDict:
         with self._stepper.lock, torch.no_grad():
             self._update_groups()
             live, saved = self.state, copy(self.state)
-            for index, parameter, name in members(self.param_groups):
+            for index, parameter, name in Roster(self.param_groups):
                 if sparse_weights.is_sparse(parameter):
                     continue
                 entry = live.get(parameter)
                 if not entry and filled and parameter.requires_grad:
-                    entry = self._keeper(index, parameter, name, {}).conform({}, {})
+                    entry = convert(self._found(index, parameter, name, {}), ())
                     saved[parameter] = entry
-                if entry and portable:
-                    keeper = self._keeper(index, parameter, name, entry)
-                    keeper.check(entry)
-                    saved[parameter] = keeper.portable(entry)
+                if entry and decoded:
+                    found = self._found(index, parameter, name, entry)
+                    found.check()
+                    saved[parameter] = portable(found)
             try:
                 self.state = saved
                 return super().state_dict()
@@ -252,18 +257,27 @@ class RuleOptimizer(Shared, torch.optim.Optimizer):
         with self._stepper.lock:
             self._update_groups()
             checkpoint.load(self, state_dict)
+            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def _create_state(self) -> None:
         groups = self.param_groups
-        listed = [m for m in members(groups) if m[1].is_floating_point() or m[1].is_complex()]
-        settings = [options.read(self.rule, group)[0] for group in groups]
-        entries = [self.state[parameter] for _, parameter, _ in listed]
-        for indices in twins.find(HOST, groups, settings, listed, entries):
-            made = twins.conformed(self._keeper(*listed[indices[0]], {}), [{}] * len(indices), ())
-            for index, new in zip(indices, made, strict=True):
-                entries[index].update(new)
+        listed = [m for m in Roster(groups) if m[1].is_floating_point() or m[1].is_complex()]
+        tags = buckets.tags(groups, [options.read(self.rule, group)[0] for group in groups])
+        parameters = [parameter for _, parameter, _ in listed]
+        entries = [self.state[parameter] for parameter in parameters]
+
+        def found_at(places: list[int], k: int) -> Any:
+            return self._found(*listed[places[k]], {})
+
+        for places in buckets.find(HOST, [tags[m[0]] for m in listed], parameters, entries):
+            first, weights = found_at(places, 0), [parameters[k] for k in places]
+            made = buckets.converted(
+                first, weights, [first.entry] * len(places), (), partial(found_at, places)
+            )
+            for place, new in zip(places, made, strict=True):
+                entries[place].update(new)
 
 
 _observed_step = torch.optim.Optimizer.profile_hook_step(RuleOptimizer._step)

@@ -1,35 +1,32 @@
 """Loads a state dict: all of it is checked and copied before any of it is taken."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from copy import deepcopy
 from functools import cache, partial
 from inspect import signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.core import options, twins
+from adamite.core import options
 from adamite.core.atomic import replace_state
-from adamite.core.groups import Group, members
-from adamite.core.state import Keeper
+from adamite.core.groups import Group, Roster
+from adamite.core.loading import Loader
+from adamite.core.mixin import OptimizerMixin
+from adamite.core.state import Entry
+from adamite.formats.choice import found_in
 from adamite.torch import partitions, sharded, sparse_weights
-
-if TYPE_CHECKING:
-    from adamite.torch.base import RuleOptimizer
+from adamite.torch.host import HOST
 
 
 def is_distributed() -> bool:
     """Whether a state dict may be meant for torch.distributed.checkpoint."""
-    if sharded.several_ranks():
-        return True
-    package = "torch.distributed.checkpoint"
-    return package in sys.modules and any(name.startswith(package) for name in partitions.callers())
+    return sharded.several_ranks() or partitions.is_called_from("torch.distributed.checkpoint")
 
 
 @torch.no_grad()
-def load(optimizer: "RuleOptimizer", state_dict: Mapping[str, Any]) -> None:
+def load(optimizer: OptimizerMixin, state_dict: Mapping[str, Any]) -> None:
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(
@@ -43,83 +40,50 @@ def load(optimizer: "RuleOptimizer", state_dict: Mapping[str, Any]) -> None:
         )
     pairs = zip(optimizer.param_groups, saved_groups, strict=True)
     groups = [_merged(optimizer, index, *pair) for index, pair in enumerate(pairs)]
-    settings = [options.read(optimizer.rule, group)[0] for group in groups]
-    options.check_agreement(groups)
+    for index, group in enumerate(saved_groups):
+        entry = next(filter(None, map(saved_state.get, group["params"])), {})
+        _check_rule(optimizer, index, group, entry.keys())
+    roster, ids = Roster(groups), _saved_ids(groups, saved_groups)
+    loader = Loader(HOST, optimizer.rule, roster, optimizer.state)
 
-    host, listed = optimizer._stepper.host, list(members(groups))
-    ids, parameters = _saved_ids(groups, saved_groups), [parameter for _, parameter, _ in listed]
-    entries = [saved_state.get(ids[id(parameter)], {}) for parameter in parameters]
-    incoming, taken = [], dict[int, Any]()
-    for indices in twins.find(host, groups, settings, listed, entries):
-        alike = [entries[k] for k in indices]
-        if alike[0] and sparse_weights.is_sparse(parameters[indices[0]]):
-            taken.update((k, _copied(entries[k], parameters[k].device)) for k in indices)
-            continue
-        if any(value is None or _is_sparse(value) for value in alike[0].values()):
-            alike = [_cleaned(entry) for entry in alike]
-        if alike[0]:
-            index, parameter, name = listed[indices[0]]
-            keeper = Keeper.of(
-                host, parameter, name, groups[index], settings[index], alike[0], True
-            )
-            keeper.check(alike[0])
-            keeper.check_values(alike, [listed[k][2] for k in indices])
-            incoming.append((keeper, indices, alike))
-
-    for keeper, indices, alike in incoming:
-        owned = _shared_keys(alike, [optimizer.state.get(parameters[k], {}) for k in indices])
-        taken.update(zip(indices, _taken(keeper, alike, owned), strict=True))
-    state = {parameters[k]: taken[k] for k in sorted(taken)}
-    known = {key for group in saved_groups for key in group["params"]}
+    saved = {row: saved_state.get(ids[id(p)]) for row, p in enumerate(roster.parameters)}
+    if isinstance(optimizer, torch.optim.SGD):
+        for row, parameter in enumerate(roster.parameters):
+            if saved[row] and sparse_weights.is_sparse(parameter):
+                loader.take_as_it_is(row, _copied(saved.pop(row), parameter))
+            elif saved[row]:
+                saved[row] = _cleaned(saved[row])
+    rows = [row for row, entry in saved.items() if entry]
+    loader.take(rows, [saved[row] for row in rows], _copied)
+    state, known = loader.state(), set(ids.values()).union(*(g["params"] for g in saved_groups))
     state.update({key: value for key, value in saved_state.items() if key not in known})
 
     optimizer._stepper.plan = None
     replace_state(
         optimizer.state, state, partial(optimizer.param_groups.__setitem__, slice(None), groups)
     )
-    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
 
 
-def _is_sparse(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_sparse
-
-
-def _cleaned(entry: twins.Entry) -> twins.Entry:
+def _cleaned(entry: Entry) -> Entry:
     """torch's SGD keeps None for no momentum, and a sparse one for a sparse gradient."""
-    return {k: v.to_dense() if _is_sparse(v) else v for k, v in entry.items() if v is not None}
+    if (momentum := entry.get("momentum_buffer")) is None:
+        return {key: value for key, value in entry.items() if key != "momentum_buffer"}
+    is_sparse = isinstance(momentum, Tensor) and momentum.is_sparse
+    return {**entry, "momentum_buffer": momentum.to_dense()} if is_sparse else entry
 
 
-def _shared_keys(entries: Sequence[twins.Entry], own: Sequence[twins.Entry]) -> set[str]:
-    """The keys whose values the optimizer holds already, and so need not copy."""
-    return {
-        key
-        for key in entries[0]
-        if all(entry[key] is held.get(key) for entry, held in zip(entries, own, strict=True))
-    }
-
-
-def _taken(keeper: Keeper, entries: Sequence[twins.Entry], owned: set[str]) -> Iterator[Any]:
-    ours = {*keeper.program.scalars, *(operand.name for operand in keeper.program.state)}
-    foreign = entries[0].keys() - ours - owned - {"dim_order"}
-    device = keeper.parameter.device
-    for entry, new in zip(entries, twins.conformed(keeper, entries, owned), strict=True):
-        if foreign or new is entry:
-            new = {k: _copied(v, device) if k in foreign else v for k, v in new.items()}
-        yield new
-
-
-def _copied(value: Any, device: torch.device) -> Any:
+def _copied(value: Any, parameter: Tensor) -> Any:
     """What the user keeps beside a parameter's state, on that parameter's device."""
     if isinstance(value, Tensor):
-        return value.detach().to(device, copy=True)
+        return value.detach().to(parameter.device, copy=True)
     if type(value) is dict:
-        return {key: _copied(item, device) for key, item in value.items()}
+        return {key: _copied(item, parameter) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copied(item, device) for item in value)
+        return type(value)(_copied(item, parameter) for item in value)
     return deepcopy(value)
 
 
-def _merged(optimizer: "RuleOptimizer", index: int, own: Group, saved: Group) -> Group:
+def _merged(optimizer: OptimizerMixin, index: int, own: Group, saved: Group) -> Group:
     """The saved options, but with the receiver's parameters and storage."""
     if len(saved.get("params", ())) != len(own["params"]):
         raise ValueError(
@@ -128,50 +92,46 @@ def _merged(optimizer: "RuleOptimizer", index: int, own: Group, saved: Group) ->
             f"not {len(own['params'])}"
         )
     for name in optimizer.defaults.keys() & {"lr", "betas", *optimizer.rule.numbers}:
-        if name not in saved and name not in options.OWN:
+        if name not in saved and name not in (*options.OWN, "first_lr"):
             raise ValueError(
                 f"group {index} of the checkpoint has no {name!r}: it is incomplete, or not "
                 f"of {type(optimizer).__name__}"
             )
-    _check_rule(optimizer, index, saved)
     group = {name: own[name] for name in (*optimizer.defaults, *options.OWN) if name in own}
     kept = (*options.STORAGE, "params")
     group.update(deepcopy({key: value for key, value in saved.items() if key not in kept}))
     group.update({name: own[name] for name in ("params", "param_names") if name in own})
-    group.update(dict.fromkeys(optimizer.fixed, True))
+    if "update_rule" not in group:
+        group.update(dict.fromkeys(optimizer.fixed, True))
     return group
 
 
-def _check_rule(optimizer: "RuleOptimizer", index: int, saved: Group) -> None:
-    """Refuse state whose keys mean something else. Only the names of the options can tell."""
-    if optimizer.defaults.keys() ^ saved.keys() <= {
-        "params",
-        "param_names",
-        "initial_lr",
-        *options.OWN,
-    }:
+def _check_rule(optimizer: OptimizerMixin, index: int, saved: Group, keys: Set[str]) -> None:
+    """Refuse state whose `keys` mean something else. Only the names of the options can tell."""
+    own = optimizer.defaults.keys() - options.OWN
+    if "update_rule" in saved or own ^ saved.keys() <= {"params", "initial_lr", *options.OWN}:
         return
-    kinds: dict[Any, frozenset[str]] = {
-        type(optimizer): frozenset(optimizer.defaults.keys() - options.OWN)
-    }
-    base: Any = next(cls for cls in type(optimizer).__mro__ if cls.__name__ == "RuleOptimizer")
-    kinds |= {
-        cls: _option_names(cls)
-        for cls in base.__subclasses__()
-        if cls not in kinds and hasattr(cls, "rule")
-    }
-    likeliest = min(kinds, key=lambda cls: len(kinds[cls] ^ saved.keys()))
-    theirs = {slot.name: slot for slot in likeliest.rule().slots}
-    if any(theirs.get(slot.name, slot) != slot for slot in optimizer.rule().slots):
-        raise ValueError(
-            f"group {index} of the checkpoint has the options of {likeliest.__name__}, whose "
-            f"state means something else to {type(optimizer).__name__}"
+    family = {cls: _option_names(cls) for cls in optimizer.family.values()}
+    given = saved.keys() & frozenset().union(*family.values())
+    foreign = given - own - {*options.EXECUTION, "maximize", "decoupled_weight_decay"}
+    ours = {slot.name: slot for slot in optimizer.rule().slots}
+    for cls, names in family.items() if given != own else ():
+        slots = cls.rule().slots
+        likely = (given == names or (foreign and given <= names)) and all(
+            found_in(dict.fromkeys(keys, ""), slot) for slot in slots
         )
+        if likely and any(ours.get(slot.name, slot) != slot for slot in slots):
+            raise ValueError(
+                f"group {index} of the checkpoint has the options of {cls.__name__}, whose state "
+                f"means something else to {type(optimizer).__name__}"
+            )
 
 
 @cache
 def _option_names(cls: type) -> frozenset[str]:
-    return frozenset(signature(cls).parameters.keys() - {"params", "options", *options.OWN})
+    return frozenset(
+        signature(cls).parameters.keys() - {"params", "options", "use_triton", *options.OWN}
+    )
 
 
 def _saved_ids(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[int, Any]:

@@ -1,19 +1,28 @@
 """The PyTorch optimizers. Each is a subclass of torch.optim's, with its arguments and state."""
 
-from typing import Unpack
-
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
 from adamite import rules
-from adamite.core.options import Options
+from adamite.core import options
+from adamite.core.docstrings import documented
+from adamite.core.options import ResidualBits, StateBits
 from adamite.torch.base import RuleOptimizer
 
 Betas = tuple[float | Tensor, float | Tensor]
 
 
+@documented(rules.Adam)
 class Adam(RuleOptimizer, optim.Adam):
-    """Adam. With `amsgrad`, it divides by the largest v so far."""
+    """Adam. With `amsgrad`, it divides by the largest v so far.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Adam([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
 
     rule = rules.Adam
 
@@ -32,13 +41,30 @@ class Adam(RuleOptimizer, optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.Adam)
 class AdamW(Adam, optim.AdamW):
-    """Adam with decoupled decay: each step also takes lr·weight_decay·w from w."""
+    """Adam with decoupled decay: each step also takes lr·weight_decay·w from w.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = AdamW([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.899
+    """
 
     fixed = ("decoupled_weight_decay",)
 
@@ -56,13 +82,30 @@ class AdamW(Adam, optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         RuleOptimizer.__init__(self, params, locals() | {"decoupled_weight_decay": True})
 
 
+@documented(rules.Adamax)
 class Adamax(RuleOptimizer, optim.Adamax):
-    """Adam with a decaying maximum of |g| in place of √v."""
+    """Adam with a decaying maximum of |g| in place of √v.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Adamax([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
 
     rule = rules.Adamax
 
@@ -78,13 +121,29 @@ class Adamax(RuleOptimizer, optim.Adamax):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Unpack[Options],
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.NAdam)
 class NAdam(RuleOptimizer, optim.NAdam):
-    """Adam with Nesterov momentum."""
+    """Adam with Nesterov momentum.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = NAdam([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.894
+    """
 
     rule = rules.NAdam
 
@@ -102,13 +161,30 @@ class NAdam(RuleOptimizer, optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.RAdam)
 class RAdam(RuleOptimizer, optim.RAdam):
-    """Rectified Adam, which warms up by itself."""
+    """Rectified Adam, which warms up by itself.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = RAdam([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.8
+    """
 
     rule = rules.RAdam
 
@@ -125,13 +201,31 @@ class RAdam(RuleOptimizer, optim.RAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.Adopt)
 class Adopt(RuleOptimizer):
-    """ADOPT, which converges for any β2. Its first step only measures the gradient."""
+    """ADOPT, which converges for any β2. Its first step only measures the gradient.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Adopt([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.99
+    """
 
     rule = rules.Adopt
 
@@ -147,13 +241,108 @@ class Adopt(RuleOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.Lamb)
+class Lamb(RuleOptimizer):
+    """Adam whose step on each tensor is in proportion to that tensor, for large batches.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Lamb([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
+
+    rule = rules.Lamb
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+@documented(
+    rules.Lion, decoupled_weight_decay="Divide the decay by the first lr, as lion-pytorch does."
+)
+class Lion(RuleOptimizer):
+    """Steps by the sign of the momentum, with half of Adam's state.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Lion([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
+
+    rule = rules.Lion
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        use_triton: bool = False,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
+    ) -> None:
+        super().__init__(params, locals() | options.first_rate(lr, decoupled_weight_decay))
+
+
+@documented(rules.Adagrad)
 class Adagrad(RuleOptimizer, optim.Adagrad):
-    """AdaGrad: divides by the root of the sum of all squared gradients."""
+    """AdaGrad: divides by the root of the sum of all squared gradients.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = Adagrad([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
 
     rule = rules.Adagrad
 
@@ -170,7 +359,13 @@ class Adagrad(RuleOptimizer, optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
     ) -> None:
         super().__init__(params, locals())
         self._create_state()
@@ -183,8 +378,17 @@ class Adagrad(RuleOptimizer, optim.Adagrad):
                     value.share_memory_()
 
 
+@documented(rules.RMSprop)
 class RMSprop(RuleOptimizer, optim.RMSprop):
-    """RMSprop: divides by the root of a running mean of squared gradients."""
+    """RMSprop: divides by the root of a running mean of squared gradients.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = RMSprop([w], lr=0.01), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
 
     rule = rules.RMSprop
 
@@ -201,13 +405,29 @@ class RMSprop(RuleOptimizer, optim.RMSprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        *,
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.SGD)
 class SGD(RuleOptimizer, optim.SGD):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = SGD([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.8
+    """
 
     rule = rules.SGD
 
@@ -224,13 +444,29 @@ class SGD(RuleOptimizer, optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
 
 
+@documented(rules.SparseAdam)
 class SparseAdam(RuleOptimizer, optim.SparseAdam):
-    """Lazy Adam: a sparse gradient moves only its own entries."""
+    """Lazy Adam: a sparse gradient moves only its own entries.
+
+    >>> import torch
+    >>> w = torch.ones(1)
+    >>> opt, w.grad = SparseAdam([w], lr=0.1), torch.tensor([2.0])
+    >>> opt.step()
+    >>> round(w.item(), 3)
+    0.9
+    """
 
     rule = rules.SparseAdam
 
@@ -241,7 +477,16 @@ class SparseAdam(RuleOptimizer, optim.SparseAdam):
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        **options: Unpack[Options],
+        *,
+        eps_root: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        lazy: bool | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
     ) -> None:
         super().__init__(params, locals())
         if any(p.is_sparse for group in self.param_groups for p in group["params"]):

@@ -1,26 +1,33 @@
 """torch tensors, as the shared code needs them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from adamite.core.host import Host, NormJoiner, check_gradient, check_indices
-from adamite.core.options import Settings
-from adamite.engines.array import ArrayBatch
-from adamite.engines.cpu.batch import CpuBatch
-from adamite.engines.cpu.objects import Reader
+from adamite.core.groups import Roster
+from adamite.core.host import Host, Shards, check_gradient, check_indices
+from adamite.engines.array import ArrayEngine
+from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
-from adamite.engines.memory import Batch, Dims, Sparse, Tables, Task, View
+from adamite.engines.memory import Engine, Sparse, Tables, View
+from adamite.engines.stages import stages_of
 from adamite.ops import FLOATS, Array
-from adamite.torch import sharded
-from adamite.torch.ops import TorchOps, has_float64, is_intercepted, real_name
-from adamite.torch.reader import reader
+from adamite.program import Program
+from adamite.snapshots.layouts import Layout
+from adamite.spec import Dims, Settings
+from adamite.torch import sharded, structs
+from adamite.torch.attributes import ATTRIBUTES, PLAIN, kind
+from adamite.torch.internals import is_intercepted
+from adamite.torch.ops import TorchOps, has_float64, real_name
 
+_WIDE = torch.float32, torch.float64
 _WORTH_JOINING = 2**20  # elements, in tensors for which one call each would cost more
 
 
@@ -51,6 +58,23 @@ def _usable(new: Tensor, parameter: Tensor) -> Tensor:
     return new
 
 
+def _is_packed(*arrays: Tensor) -> bool:
+    """Whether they are contiguous, and within their storage."""
+    return all(
+        x.is_contiguous()
+        and x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
+        for x in arrays
+    )
+
+
+def _is_unusual(gradient: Tensor, parameter: Tensor) -> bool:
+    """Whether a sparse gradient needs more than its values widened."""
+    alike = (
+        gradient.dtype == parameter.dtype and gradient.shape == parameter.shape and gradient.is_cpu
+    )
+    return not (alike and _is_packed(gradient._indices(), gradient._values()))
+
+
 @lru_cache(maxsize=4096)
 def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[tuple[Dims, Dims, str], int]:
     """A view's shape, strides and dtype, and how many bytes it spans."""
@@ -61,11 +85,11 @@ def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[tuple[Dim
     return (shape, strides, real_name(dtype)), span * (0 not in shape)
 
 
-def _on_huge_pages(alike: list[Tensor]) -> list[Tensor]:
-    if alike[0].nbytes >= 2 * HUGE_PAGE and alike[0].is_cpu and _has_memory(alike[0]):
-        for x in alike:
+def _on_huge_pages(arrays: list[Tensor]) -> list[Tensor]:
+    for x in arrays:
+        if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _has_memory(x):
             prefer_huge_pages(x.data_ptr(), x.nbytes)
-    return alike
+    return arrays
 
 
 @cache
@@ -78,12 +102,25 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 
 
 class TorchHost(TorchOps, Host):
-    @property
-    def reader(self) -> Reader:
-        return reader()
+    array_type = Tensor
+    attributes = ATTRIBUTES
+    kind = staticmethod(kind)  # type: ignore[assignment]
+
+    def struct_layout(self) -> Layout | None:
+        return structs.layout()
 
     def key(self, parameter: Array, name: str) -> Hashable:
         return parameter
+
+    def keys(self, roster: Roster) -> list[Any]:
+        return roster.parameters
+
+    def sizes(self, arrays: Sequence[Array]) -> NDArray[np.int64]:
+        sizes = np.fromiter(map(Tensor.numel, arrays), np.int64, len(arrays))
+        return sizes * 2 if len(arrays) and arrays[0].is_complex() else sizes
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [*map(Tensor.data_ptr, arrays)]
 
     def parameter(self, parameter: Array, name: str) -> View:
         view = self.view(parameter, name)
@@ -101,7 +138,7 @@ class TorchHost(TorchOps, Host):
                 f"{name} is on {parameter.device}, but its gradient on {gradient.device}"
             )
         if sharded.is_distributed(parameter):
-            gradient = sharded.settled(gradient, parameter, name)
+            gradient = sharded.redistributed(gradient, parameter, name)
             check_gradient(sharded.local(gradient), sharded.local(parameter), [], name)
         if self.dtype(gradient) not in FLOATS:
             gradient = gradient.float()
@@ -146,12 +183,32 @@ class TorchHost(TorchOps, Host):
     def is_sparse(self, gradient: Array) -> bool:
         return bool(gradient.is_sparse)
 
-    def sparse(self, gradient: Array) -> Sparse:
-        values = self.real(gradient._values().detach().resolve_conj().resolve_neg())
-        values = values if values.element_size() >= 4 else values.float()
-        # Unlike .numpy(), DLPack leaves the storage resizable.
-        indices: Array = np.from_dlpack(gradient._indices())
-        return Sparse(indices, np.from_dlpack(values))
+    def sparse(self, gradient: Array, parameter: Array, name: str) -> Sparse:
+        indices, values, shape = gradient._indices(), gradient._values(), parameter.shape
+        usual = values.dtype in _WIDE and not parameter.is_complex() and not values.is_neg()
+        if not (
+            usual and gradient.shape == shape and values.is_cpu and _is_packed(indices, values)
+        ):
+            gradient = (
+                self.gradient(gradient, parameter, name)
+                if _is_unusual(gradient, parameter)
+                else gradient
+            )
+            indices, values = gradient._indices().contiguous(), gradient._values().detach()
+            values = self.real(values.resolve_conj().resolve_neg())
+            values = (values if values.dtype in _WIDE else values.float()).contiguous()
+        leading, count = indices.shape
+        if values.shape[: values.dim() - parameter.is_complex()] != (
+            count,
+            *shape[leading:],
+        ) or leading > len(shape):
+            raise ValueError(
+                f"{name}: its sparse gradient has not one run of values for each index"
+            )
+        addresses = indices.data_ptr(), values.data_ptr()
+        return Sparse(
+            leading, count, *addresses, values.nbytes, real_name(values.dtype), (indices, values)
+        )
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         x = self.empty(shape, dtype, order, like)
@@ -164,20 +221,31 @@ class TorchHost(TorchOps, Host):
         x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
         return _on_huge_pages([_usable(x, like)])[0]
 
-    def zeros_like(self, model: Array, count: int) -> list[Array]:
-        arrays = _on_huge_pages([torch.empty_like(model) for _ in range(count)])
-        torch._foreach_zero_(arrays)
-        return arrays
+    def can_copy(self, source: Any, target: Array) -> bool:
+        return (
+            type(source) in PLAIN
+            and source.shape == target.shape
+            and source.is_floating_point() == target.is_floating_point()
+            and (source.is_floating_point() or source.dtype == target.dtype)
+        )
 
-    def filled_like(self, model: Array, sources: Sequence[Array]) -> list[Array]:
-        arrays = _on_huge_pages([torch.empty_like(model) for _ in sources])
-        torch._foreach_copy_(arrays, list(sources))
+    def new_like(
+        self, models: Sequence[Array], dtype: Any, sources: Sequence[Array] | None
+    ) -> list[Array]:
+        make = (
+            torch.empty_like if models[0].dtype == dtype else partial(torch.empty_like, dtype=dtype)
+        )
+        arrays = _on_huge_pages([*map(make, models)])
+        if sources is None:
+            torch._foreach_zero_(arrays)
+        else:
+            torch._foreach_copy_(arrays, list(sources))
         return arrays
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
         if parameter.is_complex() and x.dtype in (torch.float32, torch.float64):
             x = torch.view_as_complex(x)
-        return self.spread(x, parameter)
+        return self.shard_like(x, parameter)
 
     def scalar(self, value: Array, parameter: Array) -> Array:
         # float32, as torch.optim has it, stops counting at 2^24.
@@ -185,7 +253,7 @@ class TorchHost(TorchOps, Host):
         return _usable(result.detach().clone() if isinstance(value, Tensor) else result, parameter)
 
     def scalar_dtype(self, value: object, parameter: Array) -> str | None:
-        if not isinstance(value, Tensor) or value.numel() != 1 or value.requires_grad:
+        if not isinstance(value, Tensor) or value.numel() != 1:
             return None
         placed = value.device == parameter.device if has_float64(parameter) else value.is_cpu
         usable = placed and (_has_memory(value) or not _has_memory(sharded.local(parameter)))
@@ -201,8 +269,10 @@ class TorchHost(TorchOps, Host):
             or not self.real(arrays[0]).numel()
         ):
             return False
-        if len(arrays) > 1 and arrays[0].numel() * len(arrays) < _WORTH_JOINING:
-            arrays = [torch.stack(list(arrays))]
+        if len(arrays) > 1 and sum(map(Tensor.numel, arrays)) < _WORTH_JOINING:
+            arrays = [
+                torch.cat([x.reshape(-1) for x in arrays] if arrays[0].dim() != 1 else list(arrays))
+            ]
         return not all(self.real(x).amin() >= 0 for x in arrays)
 
     def can_fetch(self, x: Array) -> bool:
@@ -229,29 +299,31 @@ class TorchHost(TorchOps, Host):
         with torch.no_grad():
             parameter.copy_(values)
 
-    def engine(self, parameter: Array, settings: Settings) -> str:
-        if settings.differentiable and sharded.is_distributed(parameter):
+    def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
+        distributed = sharded.is_distributed(parameter)
+        if settings.differentiable and distributed:
             raise ValueError("differentiable=True does not work on DTensors")
         if settings.differentiable or is_intercepted() or not _has_memory(sharded.local(parameter)):
             return "array"
+        if distributed and stages_of(program, True).lines:
+            return "array"  # only its lines are tensors that ranks can pool
         return "cpu" if parameter.is_cpu else "triton" if _has_triton() else "array"
 
-    def batch(self, engine: str, tasks: Sequence[Task], tables: Tables) -> Batch:
-        if engine == "cpu":
-            return CpuBatch(tasks, tables, beside_torch=True)
-        by_operations = _AutogradAwareBatch(self, tables.values)
-        if engine == "array":
-            return by_operations
-        from adamite.engines.triton.batch import TritonBatch
+    def engine(self, name: str, tables: Tables, like: Array) -> Engine:
+        if name == "cpu":
+            return CpuEngine(tables, beside_torch=True)
+        if name == "array":
+            return _AutogradAwareEngine(self, tables)
+        from adamite.engines.triton.engine import TritonEngine
 
-        return TritonBatch(self, tasks, tables, by_operations)
+        return TritonEngine(self, tables, like.device)
 
     def will_write(self, parameters: Sequence[Array]) -> None:
         # Without this, a backward pass through an older graph would silently use new weights.
         torch.autograd.graph.increment_version(parameters)
 
-    def spread(self, x: Array, parameter: Array) -> Array:
-        return sharded.spread(x, parameter) if sharded.is_distributed(parameter) else x
+    def shard_like(self, x: Array, parameter: Array) -> Array:
+        return sharded.to_dtensor(x, parameter) if sharded.is_distributed(parameter) else x
 
     def keeps_blocks_whole(self, parameter: Array) -> bool:
         if _is_opaque(parameter):
@@ -266,25 +338,17 @@ class TorchHost(TorchOps, Host):
         if not _has_memory(sharded.local(x)) and _has_memory(sharded.local(parameter)):
             raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")
 
-    def scope(self, parameter: Array) -> Hashable:
-        return sharded.scope(parameter)
+    def shards(self, parameters: Sequence[Array]) -> Shards | None:
+        return (
+            sharded.Ranks(parameters)
+            if sharded.dtensor_type() in set(map(type, parameters))
+            else None
+        )
 
-    def norm_joiner(self, parameters: Sequence[Array]) -> NormJoiner:
-        if any(map(sharded.is_distributed, parameters)):
-            return sharded.GlobalNorm(self, parameters)
-        return super().norm_joiner(parameters)
 
-
-class _AutogradAwareBatch(ArrayBatch):
-    """Records its operations only for differentiable groups."""
-
-    def norm(self) -> Array:
-        with torch.set_grad_enabled(any(task.differentiable for task, *_ in self._bound)):
-            return super().norm()
-
-    def _step(self, task: Task, twin: int, state: Any, gradient: Array, scale: Array) -> None:
-        with torch.set_grad_enabled(task.differentiable):
-            super()._step(task, twin, state, gradient, scale)
+class _AutogradAwareEngine(ArrayEngine):
+    def recording(self, on: bool) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(on)
 
 
 HOST = TorchHost()

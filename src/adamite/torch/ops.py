@@ -1,23 +1,17 @@
 """`Ops` on torch tensors, for the array engine."""
 
-from collections.abc import Sequence
-from functools import cache, reduce
-from math import hypot
+from functools import cache
+from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from adamite.engines.array import ArrayOps
-from adamite.engines.memory import Dims
-from adamite.ops import Array
+from adamite.engines.frame import ArrayOps
+from adamite.ops import Array, Reducer
+from adamite.spec import Dims
+from adamite.torch.internals import is_intercepted
 from adamite.torch.sharded import local
-
-_dispatch_modes, _function_modes = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._len_torch_function_stack,
-)
-_transformed, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
@@ -30,16 +24,6 @@ def real_name(dtype: torch.dtype) -> str:
 def has_float64(x: Tensor) -> bool:
     """Whether counts and coefficients can live on this tensor's device."""
     return x.is_cpu or x.is_cuda
-
-
-def is_intercepted() -> bool:
-    """Whether a tracer, transform or dispatch mode must see each operation."""
-    return bool(
-        _dispatch_modes()
-        or _transformed()
-        or _tracing()
-        or (_function_modes() and get_proxy_mode())
-    )
 
 
 class TorchOps(ArrayOps):
@@ -57,10 +41,10 @@ class TorchOps(ArrayOps):
         return x.view(getattr(torch, dtype))
 
     def block_max(self, x: Array) -> Array:
-        return x.amax(1, keepdim=True)
+        return x.amax(-1, keepdim=True)
 
     def block_min(self, x: Array) -> Array:
-        return x.amin(1, keepdim=True)
+        return x.amin(-1, keepdim=True)
 
     def real(self, x: Array) -> Array:
         x = local(x)
@@ -72,8 +56,39 @@ class TorchOps(ArrayOps):
     def padded(self, x: Array, length: int) -> Array:
         return torch.cat([x, x.new_zeros(length - len(x))])
 
-    def arange(self, start: int, stop: int, like: Array) -> Array:
-        return torch.arange(start, stop, device=like.device).to(torch.int32)
+    def positions(self, start: int, shape: Dims, like: Array) -> Array:
+        counted = torch.arange(start, start + prod(shape), device=like.device)
+        return counted.to(torch.int32).reshape(shape)
+
+    def broadcast(self, x: Array, shape: Dims) -> Array:
+        return x.expand(shape)
+
+    def reduce_dims(self, op: Reducer, x: Array, dims: Dims) -> Array:
+        wide = torch.float64 if has_float64(x) else torch.float32
+        if not dims:
+            return (x.to(wide).square() if op == "squares" else x.to(wide)).clone()
+        if op == "max":
+            return (
+                x.amax(dims, True).to(wide)
+                if x.numel()
+                else x.sum(dims, True, dtype=wide) - torch.inf
+            )
+        if op == "squares" and wide == torch.float32 and len(dims) == x.dim() and x.numel():
+            # Dividing by the largest first keeps the squares in range.
+            peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
+            return self.number((x / peak).square().sum(), x) * self.number(peak, x).square()
+        return (x.to(wide).square() if op == "squares" else x).sum(dims, True, dtype=wide)
+
+    def table(self, shape: Dims, like: Array) -> Array:
+        return torch.zeros(
+            shape, dtype=torch.float64, device=like.device if has_float64(like) else "cpu"
+        )
+
+    def wrap(self, x: Array) -> Array:
+        return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+
+    def detached(self, x: Array) -> Array:
+        return x.detach()
 
     def dtype(self, x: Tensor) -> str:
         return real_name(x.dtype)
@@ -81,7 +96,7 @@ class TorchOps(ArrayOps):
     def copy(self, x: Array) -> Array:
         return x.clone()
 
-    def beside(self, x: Array, like: Array) -> Array:
+    def to_device(self, x: Array, like: Array) -> Array:
         return x.to(like.device)
 
     def number(self, value: Array, like: Tensor) -> Tensor:
@@ -116,22 +131,5 @@ class TorchOps(ArrayOps):
         present[where] = 1
         return {"gradient": dense, "present": present}
 
-    def norm(self, gradient: Tensor) -> Tensor:
-        x = self.entries(gradient)[1] if gradient.is_sparse else self.real(gradient)
-        if not x.numel():
-            return self.number(0.0, x)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        # Dividing by the largest first keeps the squares in range.
-        peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
-        return self.number((x / peak).square().sum().sqrt(), x) * self.number(peak, x)
-
-    def must_stay_tensor(self, x: Tensor) -> bool:
-        """Whether reading a scalar would wait for a device, or cut a derivative or a trace."""
+    def must_stay(self, x: Tensor) -> bool:
         return x.requires_grad or not x.is_cpu or is_intercepted()
-
-    def hypot(self, norms: Sequence[Array]) -> Array:
-        kept = [x for x in norms if isinstance(x, Tensor) and self.must_stay_tensor(x)]
-        if not kept:
-            return hypot(*map(float, norms))
-        parts = (self.number(x, kept[0]) for x in norms if isinstance(x, Tensor) or x != 0)
-        return reduce(torch.hypot, parts)

@@ -1,24 +1,31 @@
 """Recognises wrappers that show an optimizer one part of the model, so that no norm is global."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from adamite.core.plan import Plan
 from adamite.torch import sharded
 
-_CALLERS = {
+_WHOLE_TENSORS = {
     "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
     "torch.distributed.optim.apply_optimizer_in_backward": "an optimizer for each parameter",
     "torch.distributed.optim.optimizer": "DistributedOptimizer",
     "torchao.optim.cpu_offload": "torchao's CPUOffloadOptimizer",
+    "fairscale.optim.oss": "FairScale's OSS",
+}
+_KEEP_TENSORS_WHOLE = tuple(_WHOLE_TENSORS.values())
+_FLATTENER = "DeepSpeed's FP16_Optimizer"  # it shows all the weights, but as one vector
+
+_CALLERS = _WHOLE_TENSORS | {
+    "deepspeed.runtime.fp16.fused_optimizer": _FLATTENER,
     "deepspeed.runtime.zero.": "DeepSpeed's ZeRO",
     "deepspeed.runtime.zenflow.": "DeepSpeed's ZeRO",
     "deepspeed.runtime.superoffload.": "DeepSpeed's ZeRO",
     "deepspeed.runtime.bf16_optimizer": "DeepSpeed's BF16_Optimizer",
     "deepspeed.runtime.pipe.": "DeepSpeed's pipeline",
-    "fairscale.optim.oss": "FairScale's OSS",
     "colossalai.zero.": "Colossal-AI's ZeRO",
     "megatron.core.optimizer.": "Megatron",
 }
@@ -37,40 +44,62 @@ _MARKS = {
 """Attributes of parameters that hold one rank's part."""
 
 
-def callers() -> Iterator[str]:
-    """The module of each function that is running."""
-    frame: Any = sys._getframe(1)
-    while frame:
-        yield frame.f_globals.get("__name__") or ""
+def is_called_from(package: str) -> bool:
+    frame: Any = sys._getframe(1) if package in sys.modules else None
+    while frame and not (frame.f_globals.get("__name__") or "").startswith(package):
         frame = frame.f_back
+    return frame is not None
 
 
 def calling_wrapper() -> str | None:
-    for module in callers():
-        if module.startswith(_PREFIXES):
-            return next(name for prefix, name in _CALLERS.items() if module.startswith(prefix))
-    return None
+    """The outermost one that is running."""
+    found, frame = None, sys._getframe(1)
+    while frame:
+        if (module := frame.f_globals.get("__name__") or "").startswith(_PREFIXES):
+            found = next(name for prefix, name in _CALLERS.items() if module.startswith(prefix))
+        frame = frame.f_back  # type: ignore[assignment]
+    return found
 
 
-def wrapper_of(parameters: Sequence[Any], given: set[int]) -> str | None:
-    """What has cut up these parameters. `given` has the ids of those that the user passed."""
-    if wrapper := calling_wrapper():
-        return wrapper
-    if not sharded.several_ranks():
-        return None
+def _cutter(parameters: Sequence[Any], given: set[int] | None) -> str | None:
+    """What has cut up or flattened these parameters, by the signs that it leaves on them."""
     for parameter in parameters:
         for mark in _MARKS.keys() & vars(parameter).keys():
             if vars(parameter)[mark] is not None and vars(parameter)[mark] is not False:
                 return _MARKS[mark]
         # Wrappers that we do not know by name still swap in flat buffers of their own.
-        if id(parameter) not in given and type(parameter) is torch.Tensor and parameter.dim() == 1:
+        if (
+            given
+            and id(parameter) not in given
+            and type(parameter) is torch.Tensor
+            and parameter.dim() == 1
+        ):
             return "a wrapper that swaps in flat partitions"
     return None
 
 
-def refuse(wrapper: str) -> None:
+def check(plan: Plan, built_by: str | None, given: set[int] | None) -> None:
+    """Refuse reductions that would cover only a part. `given` has the ids of the user's tensors."""
+    overall = any(stages.overall for stages in plan.stages)
+    by_tensor = any(stages.totals or stages.lines for stages in plan.stages)
+    if not (overall or by_tensor):
+        return
+    wrapper, several = built_by or calling_wrapper(), sharded.several_ranks()
+    cutter = _cutter(plan.parameters, given) if several or by_tensor else None
+    if overall and wrapper not in (None, _FLATTENER):
+        refuse(wrapper, plan.clips)
+    if overall and several and cutter and wrapper is None:
+        refuse(cutter, plan.clips)
+    if by_tensor and (cutter := cutter if wrapper in (None, *_KEEP_TENSORS_WHOLE) else wrapper):
+        raise ValueError(
+            "a rule that takes a tensor's norm or mean, as Lamb and cautious steps do, cannot work "
+            f"under {cutter}, which shows this optimizer flat or partial tensors. Shard with FSDP2"
+        )
+
+
+def refuse(wrapper: str | None, clips: bool = True) -> None:
+    what = "max_grad_norm and skip_nonfinite need" if clips else "a sum over all tensors needs"
     raise ValueError(
-        f"max_grad_norm and skip_nonfinite need every gradient, but under {wrapper} this "
-        "optimizer sees one rank's part, or one part at a time. Use the wrapper's own clipping, "
-        "clip before the step, or shard with FSDP2"
+        f"{what} every gradient, but under {wrapper} this optimizer sees one rank's part, or one "
+        "part at a time. Use the wrapper's own clipping, clip before the step, or shard with FSDP2"
     )

@@ -1,16 +1,18 @@
 """DTensors, as FSDP2 and tensor parallelism make them. Each rank steps its own shard."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from adamite.formats.blocks import scale_shape
-from adamite.ops import Array
+from adamite.engines.frame import reduced_dims
+from adamite.engines.memory import Line
+from adamite.ops import scale_shape
 
 
 def dtensor_type() -> Any:
@@ -36,7 +38,7 @@ def _cuts(x: Any) -> dict[int, int]:
     return {along: placement.dim for along, placement in placements if hasattr(placement, "dim")}
 
 
-def spread(shard: Tensor, parameter: Any) -> Tensor:
+def to_dtensor(shard: Tensor, parameter: Any) -> Tensor:
     """A rank's piece of state as a DTensor, or a checkpoint would keep one rank's for all."""
     cut = _cuts(parameter).values()
     shape = [parameter.shape[d] if d in cut else length for d, length in enumerate(shard.shape)]
@@ -60,7 +62,7 @@ def check_placement(x: Any, parameter: Any, name: str) -> None:
         raise ValueError(f"{name} is placed as {x.placements}, not as {parameter.placements}")
 
 
-def settled(gradient: Any, parameter: Any, name: str) -> Any:
+def redistributed(gradient: Any, parameter: Any, name: str) -> Any:
     """A DTensor's gradient, placed like the parameter and with its communication done."""
     if is_distributed(gradient) and gradient.placements != parameter.placements:
         # Storing it makes this collective run once a step, however often a rank checks it.
@@ -72,34 +74,47 @@ def settled(gradient: Any, parameter: Any, name: str) -> Any:
     return gradient
 
 
-def scope(parameter: Any) -> frozenset[str]:
-    """The names of the process groups over which a parameter is sharded."""
+def _cutting_groups(parameter: Any) -> dict[str, int]:
+    """The name of each process group over which a parameter is sharded, and along what."""
     if not is_distributed(parameter):
-        return frozenset()
-    return frozenset(
-        parameter.device_mesh.get_group(along).group_name for along in _cuts(parameter)
-    )
+        return {}
+    mesh = parameter.device_mesh
+    return {mesh.get_group(along).group_name: dim for along, dim in _cuts(parameter).items()}
 
 
-class GlobalNorm:
-    """Joins the ranks' norms, with one small all-reduce for each dimension of the mesh."""
+class Ranks:
+    """Pools a stage's sums, with one all-reduce for each dimension of the mesh."""
 
-    def __init__(self, xp: Any, parameters: Sequence[Any]) -> None:
+    def __init__(self, parameters: Sequence[Any]) -> None:
         # All parameters count, as ranks must agree on the collectives whatever has a gradient.
-        self._xp, self._scopes = xp, list(dict.fromkeys(map(scope, parameters)))
         meshes = dict.fromkeys(p.device_mesh for p in parameters if is_distributed(p))
-        groups = (group for mesh in meshes for group in mesh.get_all_groups())
-        self._groups = {group.group_name: group for group in groups}
-        self._like = torch.empty(0, device=next(iter(meshes)).device_type)
+        self._groups = {g.group_name: g for mesh in meshes for g in mesh.get_all_groups()}
+        self._parameters, self._cuts = parameters, [_cutting_groups(p) for p in parameters]
+        self.rows = [row for row, cuts in enumerate(self._cuts) if cuts]
+        self.like = torch.empty(0, device=next(iter(meshes)).device_type)
+        # Replicas are averaged, so they count once, and every rank gets the same bits.
+        copies = [
+            prod(g.size() for name, g in self._groups.items() if name not in cuts)
+            for cuts in self._cuts
+        ]
+        self.weights = 1 / torch.tensor(copies, dtype=torch.float64, device=self.like.device)
 
-    def __call__(self, norms: Sequence[tuple[Hashable, Array]]) -> Array:
-        xp = self._xp
-        parts = ([norm for key, norm in norms if key == wanted] for wanted in self._scopes)
-        squares = torch.stack([xp.number(xp.hypot(part), self._like) for part in parts]).square()
+    def all_reduce(
+        self, is_max: bool, vectors: Sequence[Tensor], lines: Sequence[Line]
+    ) -> list[Tensor]:
+        pooled = list(vectors)
         for name, group in self._groups.items():
-            # Replicas are averaged, so they count once, and every rank gets the same bits.
-            for index, sharded_over in enumerate(self._scopes):
-                if name not in sharded_over:
-                    squares[index] /= group.size()
-            dist.all_reduce(squares, group=group)
-        return xp.hypot([squares.sum().sqrt()])
+            cut = [line for line in lines if self._is_cut(line, name)]
+            parts = pooled + [store[reduction].to(self.like.device) for _, reduction, store in cut]
+            flat = torch.cat([part.flatten() for part in parts])
+            if len(flat):
+                dist.all_reduce(flat, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, group)
+            pieces = flat.split([part.numel() for part in parts])
+            pooled = list(pieces[: len(pooled)])
+            for (_, reduction, store), piece in zip(cut, pieces[len(pooled) :], strict=True):
+                store[reduction] = piece.view_as(store[reduction]).to(store[reduction].device)
+        return pooled
+
+    def _is_cut(self, line: Line, group: str) -> bool:
+        along = reduced_dims(line.reduction.over, self._parameters[line.row].dim(), False)
+        return self._cuts[line.row].get(group) in along

@@ -1,6 +1,7 @@
 """Parameters that are themselves sparse. Only SGD can step them, and torch's own code does."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,22 +9,22 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from adamite.core import options
-from adamite.core.groups import Group, Member, members
+from adamite.core.groups import Group, Member, Roster
 
 
 def is_sparse(parameter: Tensor) -> bool:
     return parameter.layout != torch.strided
 
 
-def find(groups: Sequence[Group]) -> list[Member]:
-    if not any(is_sparse(parameter) for group in groups for parameter in group["params"]):
+def find(roster: Roster) -> list[Member]:
+    if {torch.strided}.issuperset(map(attrgetter("layout"), roster.parameters)):
         return []
-    return [member for member in members(groups) if is_sparse(member[1])]
+    return [member for member in roster if is_sparse(member[1])]
 
 
 def check(found: Sequence[Member], groups: Sequence[Group]) -> None:
     for index, _, name in found:
-        for option in options.OWN:
+        for option in (*options.OWN, "update_rule"):
             if groups[index].get(option):
                 raise ValueError(f"{name} is a sparse tensor, for which {option} does not work")
 

@@ -83,17 +83,17 @@ def load_first(builder: Any, operand: Operand, address: Any, count: Any, lanes: 
     """`count` float32 values, then zeros. Memory past them is not touched."""
     pointer = _pointer(builder, operand, address, lanes)
     zeros = ir.Constant(pointer.type.pointee, None)
-    args = [pointer, TYPES["int32"](1), _first(builder, count, lanes), zeros]
+    args = [pointer, TYPES["int32"](1), first_lanes(builder, count, lanes), zeros]
     return call_llvm(builder, f"masked.load.v{lanes}f32.p0", zeros.type, args)
 
 
 def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     """The first `count` of a vector of float32."""
     pointer, lanes = builder.inttoptr(address, value.type.as_pointer()), value.type.count
-    args = [value, pointer, TYPES["int32"](1), _first(builder, count, lanes)]
+    args = [value, pointer, TYPES["int32"](1), first_lanes(builder, count, lanes)]
     call_llvm(builder, f"masked.store.v{lanes}f32.p0", ir.VoidType(), args)
 
 
-def _first(builder: Any, count: Any, lanes: int) -> Any:
+def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     count = splat(builder, builder.trunc(count, TYPES["int32"]), lanes)
     return builder.icmp_signed("<", ir.Constant(count.type, list(range(lanes))), count)

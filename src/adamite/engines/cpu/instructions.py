@@ -95,15 +95,21 @@ def _conversion(source: str, target: str) -> str:
 def shuffle(builder: Any, a: Any, b: Any, picks: Iterable[int]) -> Any:
     """The chosen lanes of `a` followed by `b`."""
     picks = list(picks)
-    return builder.shuffle_vector(a, b, ir.Constant(vector_of(TYPES["int32"], len(picks)), picks))
+    return builder.shuffle_vector(
+        a, b, ir.Constant(ir.VectorType(TYPES["int32"], len(picks)), picks)
+    )
 
 
 def narrowed(builder: Any, name: str, vector: Any, lanes: int) -> Any:
     """Join the halves of a vector by the intrinsic `name`, until `lanes` are left."""
-    while (half := vector.type.count // 2) >= lanes:
-        halves = [shuffle(builder, vector, vector, range(k, k + half)) for k in (0, half)]
-        vector = builtin(builder, name, "int32", halves)
+    while vector.type.count > lanes:
+        vector = builtin(builder, name, "int32", halves(builder, vector))
     return vector
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    return [shuffle(builder, vector, vector, range(k, k + half)) for k in (0, half)]
 
 
 def reduce_each(builder: Any, name: str, vectors: Sequence[Any]) -> Any:

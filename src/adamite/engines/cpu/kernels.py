@@ -1,9 +1,11 @@
 """The Numba kernels for a program, compiled from its traced graphs on first use."""
 
+from collections.abc import Iterable
 from functools import cache
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -12,9 +14,18 @@ from numba.extending import intrinsic
 from adamite.engines.cpu import access
 from adamite.engines.cpu.access import word_at
 from adamite.engines.cpu.instructions import TYPES, emit, scratch
-from adamite.engines.cpu.loops import LANES, Loop
-from adamite.engines.cpu.native import BYTES, WORD, Native, target_features
-from adamite.engines.trace import Graph, trace_advance, trace_squares, trace_step
+from adamite.engines.cpu.loops import Loop
+from adamite.engines.cpu.native import (
+    BYTES,
+    WORD,
+    Native,
+    address_of,
+    keep_for_ever,
+    target_features,
+)
+from adamite.engines.cpu.tables import PROGRAM, STAGE
+from adamite.engines.stages import Cell, Stage, Stages, stages_of
+from adamite.engines.trace import Graph
 from adamite.ops import ITEMSIZE
 from adamite.program import Program
 
@@ -26,30 +37,50 @@ _GRAPHS: dict[str, tuple[Graph, int]] = {}
 _HAS_FLOAT16 = "+f16c" in target_features()
 
 
-@cache
-def advance(program: Program) -> int:
-    """The address of `(addresses of scalars, address of scale, numbers, coefficients)`.
-
-    It advances the scalars in place.
-    """
-    return _kernel(trace_advance(program), 1).address
+def stages(program: Program) -> Stages:
+    return stages_of(program, _HAS_FLOAT16)
 
 
 @cache
-def step(program: Program, lanes: int = LANES) -> int:
-    """The address of `(addresses of operands, first, count, coefficients)`."""
-    return _kernel(trace_step(program, _HAS_FLOAT16), lanes).address
+def program_record(program: Program, lanes: int) -> int:
+    """The address of a `PROGRAM`, whose kernels are compiled."""
+    found = stages(program)
+    table = np.array(
+        [_stage_record(found, number, lanes) for number in range(len(found.stages))], STAGE
+    )
+    alone = bool(
+        program.scalar_dtypes
+        or found.totals
+        or found.lines
+        or len(found.stages) > 1 + program.clips
+    )
+    sizes = len(found.stages) - 1, len(program.scalars), len(program.operands)
+    record = np.array([(address_of(table), *sizes, alone)], PROGRAM)
+    keep_for_ever(table, record)
+    return address_of(record)
 
 
-def coefficient_count(program: Program) -> int:
-    """How many float64 values `advance` writes for `step`."""
-    return len(trace_step(program, _HAS_FLOAT16).uniforms)
+def _stage_record(found: Stages, number: int, lanes: int) -> tuple[int, ...]:
+    def mask(flags: Iterable[object]) -> int:
+        return sum(bool(flag) << k for k, flag in enumerate(flags))
 
-
-@cache
-def squares(dtype: str) -> int:
-    """As `step`, with a scale for coefficients. It adds the sum to the float64 after that."""
-    return _kernel(trace_squares(dtype, _HAS_FLOAT16), LANES).address
+    stage: Stage = found.stages[number]
+    graph, names = stage.elementwise, [operand.name for operand in found.operands]
+    lines = {line.operand.name: line.op for line in found.lines if line.stage == number}
+    parts, totals = ([r.column for r in stage.sums if r.over == over] for over in ("all", "tensor"))
+    return (
+        _kernel(stage.prepare, 1).address if stage.prepare.outputs else 0,
+        _kernel(graph, lanes).address,
+        mask(name in graph.reads for name in names),
+        mask(name in graph.outputs for name in names),
+        mask(name in lines for name in names),
+        mask(lines.get(name) == "max" for name in names),
+        min(parts, default=0),
+        len(parts),
+        min(totals, default=0),
+        len(totals),
+        mask(reduction.op == "max" for reduction in stage.sums),
+    )
 
 
 def _kernel(graph: Graph, lanes: int) -> Native:
@@ -60,28 +91,35 @@ def _kernel(graph: Graph, lanes: int) -> Native:
 
 @cache
 def _compile(digest: str) -> Native:
-    def fused(a: int, b: int, c: int, d: int) -> Any:
-        return _body(digest, a, b, c, d)
+    def fused(a: int, b: int, c: int, d: int, e: int) -> Any:
+        return _body(digest, a, b, c, d, e)
 
     return Native(fused, digest)
 
 
 @intrinsic(prefer_literal=True)
-def _body(_: Any, digest: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+def _body(_: Any, digest: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
     graph, lanes = _GRAPHS[digest.literal_value]
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if graph.operands:
             _emit_span(builder, graph, lanes, *args[1:])
         else:
-            _emit_advance(builder, graph, *args[1:])
+            _emit_prepare(builder, graph, args[1:])
         return WORD(0)
 
-    return types.int64(digest, a, b, c, d), build
+    return types.int64(digest, a, b, c, d, e), build
 
 
 def _emit_span(
-    builder: Any, graph: Graph, lanes: int, table: Any, first: Any, count: Any, uniforms: Any
+    builder: Any,
+    graph: Graph,
+    lanes: int,
+    table: Any,
+    first: Any,
+    count: Any,
+    uniforms: Any,
+    sums: Any,
 ) -> None:
     """Run `count` elements from element `first` of the operands whose addresses are in `table`.
 
@@ -90,18 +128,25 @@ def _emit_span(
     """
     loop = Loop(builder.module, graph, lanes)
     whole = builder.and_(count, WORD(-loop.unit))
-    bases = [builder.load(word_at(builder, table, k)) for k in range(len(graph.operands))]
+    operands, end = [operand for _, operand in graph.used], builder.add(first, count)
+    bases = [builder.load(word_at(builder, table, k)) for k, _ in graph.used]
+    for k, (op, _) in enumerate(graph.sums):
+        if op == "count":
+            cell = word_at(builder, sums, k, TYPES["float64"])
+            builder.store(
+                builder.fadd(builder.load(cell), builder.sitofp(count, TYPES["float64"])), cell
+            )
 
     def addresses(position: Any) -> list[Any]:
-        pairs = zip(bases, graph.operands, strict=True)
+        pairs = zip(bases, operands, strict=True)
         return [access.element(builder, base, operand, position) for base, operand in pairs]
 
     with builder.if_then(builder.icmp_signed(">", whole, WORD(0))):
-        builder.call(loop.function, [first, whole, uniforms, *addresses(first)])
+        builder.call(loop.function, [first, whole, end, uniforms, sums, *addresses(first)])
     with builder.if_then(builder.icmp_signed(">", count, whole)):
         start, rest = builder.add(first, whole), builder.sub(count, whole)
         places, copies = addresses(start), []
-        for k, operand in enumerate(graph.operands):
+        for k, operand in enumerate(operands):
             if operand.per_block:
                 continue
             itemsize = ITEMSIZE[operand.dtype]
@@ -112,27 +157,25 @@ def _emit_span(
             places[k] = builder.ptrtoint(padded, WORD)
             if operand.name in graph.outputs:
                 copies.append((real, padded, rest, itemsize))
-        builder.call(loop.function, [start, WORD(loop.unit), uniforms, *places])
+        builder.call(loop.function, [start, WORD(loop.unit), end, uniforms, sums, *places])
         for copy in copies:
             cgutils.raw_memcpy(builder, *copy)
 
 
-def _emit_advance(b: Any, graph: Graph, table: Any, scale: Any, numbers: Any, out: Any) -> None:
-    real = TYPES["float64"]
-    split = graph.uniforms.index("scale")
-    cells = {"scale": word_at(b, scale, 0, real)}
-    for k, name in enumerate(graph.uniforms[:split]):
-        cells[name] = word_at(b, b.load(word_at(b, table, k)), 0, TYPES[graph.outputs[name].dtype])
-    for k, name in enumerate(graph.uniforms[split + 1 :]):
-        cells[name] = word_at(b, numbers, k, real)
-    for k, name in enumerate(list(graph.outputs)[split:]):
-        cells[name] = word_at(b, out, k, real)
+def _emit_prepare(b: Any, graph: Graph, tables: Any) -> None:
+    """Its arguments are the tables of `Cell`. That of the scalars holds their addresses."""
+    bases = dict(zip(("scalars", "numbers", "totals", "common", "uniforms"), tables, strict=True))
+
+    def place(cell: Cell, dtype: str) -> Any:
+        if cell.table == "scalars":
+            return word_at(b, b.load(word_at(b, bases["scalars"], cell.column)), 0, TYPES[dtype])
+        return word_at(b, bases[cell.table], cell.column, TYPES[dtype])
 
     values: dict[int, Any] = {}
     for node in graph.nodes:
         if node.op == "uniform":
-            values[node.index] = b.load(cells[node.detail], align=1)
+            values[node.index] = b.load(place(node.detail, node.dtype), align=1)
         else:
             values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], 1)
-    for name, node in graph.outputs.items():
-        b.store(values[node.index], cells[name], align=1)
+    for cell, node in graph.outputs.items():
+        b.store(values[node.index], place(cell, node.dtype), align=1)

@@ -5,6 +5,7 @@ through each pass several at a time.
 """
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from llvmlite import ir
@@ -15,6 +16,7 @@ from adamite.engines.cpu.instructions import (
     TYPES,
     builtin,
     emit,
+    halves,
     narrowed,
     reduce_each,
     scratch,
@@ -23,7 +25,7 @@ from adamite.engines.cpu.instructions import (
 )
 from adamite.engines.cpu.native import WORD, emit_prefetch, target_features
 from adamite.engines.cpu.passes import Passes
-from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies
+from adamite.engines.trace import BLOCK_REDUCTIONS, Graph, Node, Varies
 from adamite.ops import BLOCK, ITEMSIZE, Operand
 
 # Two registers wide hides latency, and more would spill. LLVM splits vectors to fit the CPU.
@@ -36,20 +38,23 @@ _FLOAT64 = TYPES["float64"]
 
 
 class Loop:
-    """The function `(first, count, uniforms, *addresses)`, for a whole number of units."""
+    """The function `(first, count, end, uniforms, sums, *addresses)`, for a whole number of units.
+
+    Elements from `end` on are padding. The graph's sums are joined to those that are in `sums`.
+    """
 
     def __init__(self, module: Any, graph: Graph, lanes: int) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [WORD] * (3 + len(graph.operands)))
+        kind = ir.FunctionType(ir.VoidType(), [WORD] * (5 + len(graph.used)))
         self.function = ir.Function(module, kind, module.get_unique_name("units"))
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
-        blocked = any(operand.per_block for operand in graph.operands)
+        blocked = any(operand.per_block for _, operand in graph.used)
         self.unit, self._together = (BLOCK, _BLOCKS_TOGETHER) if blocked else (lanes, 1)
 
         self._graph, self._nodes, self._lanes = graph, graph.nodes, lanes
         self._builder = ir.IRBuilder(self.function.append_basic_block())
-        self._first, count, self._uniforms, *addresses = self.function.args
-        self._operands = {o.name: (o, a) for o, a in zip(graph.operands, addresses, strict=True)}
+        self._first, count, self._end, self._uniforms, self._sums, *addresses = self.function.args
+        self._operands = {o.name: (o, a) for (_, o), a in zip(graph.used, addresses, strict=True)}
         self._passes = Passes(graph)
         self._reserve()
         self._emit(count)
@@ -64,7 +69,7 @@ class Loop:
             self._kept[node.index] = scratch(b, kind, blocks * self.unit // self._lanes)
         for node in (node for node in self._nodes if node.varies == Varies.BY_BLOCK):
             self._kept[node.index] = scratch(b, TYPES[node.dtype], blocks)
-            if node.op in REDUCTIONS:
+            if node.op in BLOCK_REDUCTIONS:
                 kind = vector_of(TYPES[node.dtype], _PARTIAL_LANES)
                 self._partial[node.index] = scratch(b, kind, blocks)
 
@@ -73,15 +78,20 @@ class Loop:
         self._constants: dict[int, Any] = {}
         for node in self._nodes:
             if node.op == "uniform":
-                place = self._graph.uniforms.index(node.detail)
-                cell = access.word_at(b, self._uniforms, place, _FLOAT64)
+                cell = access.word_at(b, self._uniforms, node.detail, _FLOAT64)
                 self._constants[node.index] = b.load(cell)
             elif node.varies == Varies.BY_CALL:
                 args = [self._constants[arg.index] for arg in node.args]
                 self._constants[node.index] = emit(b, node, args, 1)
         self._start_ramps()
-        zeros = ir.Constant(vector_of(_FLOAT64, self._lanes), None)
-        self._total = cgutils.alloca_once_value(b, zeros)
+        # Fewer lanes than an element has leave registers for the rest of the loop.
+        self._running = {
+            k: cgutils.alloca_once_value(
+                b, splat(b, _FLOAT64(-inf if op == "max" else 0), self._lanes // 2)
+            )
+            for k, (op, node) in enumerate(self._graph.sums)
+            if node is not None
+        }
 
         stride = WORD(self.unit * self._together)
         with cgutils.for_range_slice(b, WORD(0), count, stride) as (first, _):
@@ -97,13 +107,17 @@ class Loop:
                         stage, b.add(first, b.mul(unit.index, WORD(self.unit))), unit.index
                     )
 
-        if "total" in self._graph.outputs:
-            cell = access.word_at(b, self._uniforms, len(self._graph.uniforms), _FLOAT64)
-            total, sums = b.load(cell), b.load(self._total)
-            for lane in range(self._lanes):
-                total = b.fadd(total, b.extract_element(sums, WORD(lane)))
-            b.store(total, cell)
+        for k, running in self._running.items():
+            cell, total = access.word_at(b, self._sums, k, _FLOAT64), b.load(running)
+            while total.type.count > 1:
+                total = self._joined(k, *halves(b, total))
+            b.store(self._joined(k, b.load(cell), b.extract_element(total, WORD(0))), cell)
         b.ret_void()
+
+    def _joined(self, k: int, a: Any, b: Any) -> Any:
+        if self._graph.sums[k][0] == "max":
+            return self._builder.select(self._builder.fcmp_ordered("<", a, b), b, a)
+        return self._builder.fadd(a, b, flags=("contract",))
 
     def _start_ramps(self) -> None:
         """A value that is linear in the position, as noise is, costs one addition a vector."""
@@ -143,7 +157,7 @@ class Loop:
                 continue
             if node.op == "load":
                 value = access.load_first(b, *self._place(node.detail, start), units, lanes)
-            elif node.op in REDUCTIONS:
+            elif node.op in BLOCK_REDUCTIONS:
                 rows = [b.load(b.gep(self._partial[node.index], [WORD(k)])) for k in range(lanes)]
                 value = reduce_each(b, _REDUCERS[node.op][0], rows)
             else:
@@ -159,7 +173,7 @@ class Loop:
         b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         reductions = []
         for node in self._nodes:
-            if node.op in REDUCTIONS and self._passes.stage[node.index] == stage + 1:
+            if node.op in BLOCK_REDUCTIONS and self._passes.stage[node.index] == stage + 1:
                 name, identity = _REDUCERS[node.op]
                 best = cgutils.alloca_once_value(b, splat(b, integer(identity), lanes))
                 reductions.append((node, name, best))
@@ -173,11 +187,13 @@ class Loop:
             for node, name, best in reductions:
                 b.store(builtin(b, name, "int32", [b.load(best), values[node.args[0].index]]), best)
             for name, node in self._graph.outputs.items():
-                if name == "total":
-                    total = b.fadd(b.load(self._total), values[node.index], flags=("contract",))
-                    b.store(total, self._total)
-                elif node.varies == Varies.BY_ELEMENT and stage == self._passes.last:
+                if node.varies == Varies.BY_ELEMENT and stage == self._passes.last:
                     self._store(name, values, offset)
+            for k, running in self._running.items():
+                value = values[self._graph.sums[k][1].index]  # type: ignore[union-attr]
+                b.store(
+                    self._joined(k, b.load(running), self._joined(k, *halves(b, value))), running
+                )
         for node, name, best in reductions:
             partial = narrowed(b, name, b.load(best), _PARTIAL_LANES)
             b.store(partial, b.gep(self._partial[node.index], [unit]))
@@ -192,6 +208,11 @@ class Loop:
                     values[arg.index] = b.load(b.gep(self._kept[arg.index], [place]))
             if node.op == "load":
                 value = access.load(b, *self._place(node.detail, offset), lanes)
+            elif node.op == "inside":
+                left = b.sub(b.sub(self._end, self._first), offset)
+                value = access.first_lanes(
+                    b, b.select(b.icmp_signed("<", left, WORD(lanes)), left, WORD(lanes)), lanes
+                )
             elif node.index in self._ramps:
                 cell, rise = self._ramps[node.index]
                 value = b.load(cell)

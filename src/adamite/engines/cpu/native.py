@@ -116,11 +116,10 @@ def offset_of(record_type: Any, field: str) -> int:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return int(array.ctypes.data)
-
-
-def row_addresses(array: NDArray[Any]) -> NDArray[np.int64]:
-    return address_of(array) + array.strides[0] * np.arange(len(array), dtype=np.int64)
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # quicker, where it works
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
 
 
 def c_address(function: Any) -> int:

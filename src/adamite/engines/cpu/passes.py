@@ -1,6 +1,6 @@
 """Divides a graph into passes over a block, as a value that needs its maximum has to wait."""
 
-from adamite.engines.trace import REDUCTIONS, Graph, Node, Varies, ancestors
+from adamite.engines.trace import BLOCK_REDUCTIONS, Graph, Node, Varies, ancestors
 
 
 class Passes:
@@ -10,12 +10,12 @@ class Passes:
         """For each node's index, how many passes must end before it can be computed."""
         for node in nodes:
             latest = max((self.stage[arg.index] for arg in node.args), default=0)
-            self.stage[node.index] = latest + (node.op in REDUCTIONS)
-        self.last = max(self.stage.values())
+            self.stage[node.index] = latest + (node.op in BLOCK_REDUCTIONS)
+        self.last = max(self.stage.values(), default=0)
 
         # The first pass has the most to do, so what feeds no reduction waits for the last.
-        roots = [(self.last, node) for node in graph.outputs.values()]
-        roots += [(self.stage[n.index] - 1, n.args[0]) for n in nodes if n.op in REDUCTIONS]
+        roots = [(self.last, node) for node in graph.roots]
+        roots += [(self.stage[n.index] - 1, n.args[0]) for n in nodes if n.op in BLOCK_REDUCTIONS]
         home: dict[int, int] = {}
         self.nodes: list[list[Node]] = []
         """Each pass's elementwise nodes. A node is in the first pass that needs it."""

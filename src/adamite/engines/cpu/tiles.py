@@ -18,24 +18,33 @@ from adamite.engines.cpu.native import (
     stack,
     struct,
 )
+from adamite.engines.cpu.tables import STAGE
+from adamite.engines.frame import reduced_dims
 from adamite.engines.memory import Sparse, Task, View
+from adamite.engines.stages import stages_of
 from adamite.ops import BLOCK, ITEMSIZE
 from adamite.program import Program
+from adamite.spec import inverse, permute
 
 _TILE = 1024
 _TILE_BYTES = 8 * _TILE
-_MOST_TILES = 10
-_MOST_OPERANDS = 32
+_MOST_TILES = 16
+_MOST_OPERANDS = 40
 _SCRATCH_BYTES = (_MOST_TILES + 2) * _TILE_BYTES
 _TABLE_BYTES = 8 * _MOST_OPERANDS
 _ENTRIES_AHEAD = 6
+_FETCH, _STORE, _ADD, _MAXIMISE = range(4)
 
-_LAYOUT = struct(
-    "ndim shape operand_count operands sparse entry_count keys sources run granule lazy masked"
+LAYOUT = struct(
+    "ndim shape operand_count operands granule skips mask "
+    "sparse leading leading_count run entry_count keys sources"
 )
-"""A sparse entry covers `run` elements from `key * run`. `sources` locate the entries' values."""
+"""A sparse entry covers `run` elements from `key * run`. `sources` locate the entries' values.
 
-_OPERAND = struct("itemsize strides")
+`mask` is the index of the operand that says which elements are present, or zero.
+"""
+
+_OPERAND = struct("itemsize strides length")
 """`strides` is zero for a contiguous operand, and `itemsize` too if it has one value a block."""
 
 
@@ -43,70 +52,63 @@ class Layout:
     """What `walk` needs to know of one task. It owns the memory that its record points into."""
 
     def __init__(self, task: Task, program: Program, gradient: View | Sparse) -> None:
-        views = dict(task.views)
+        views, stages = dict(task.views), stages_of(program, True)
+        operands, shape = stages.operands, views["weight"].shape
         if isinstance(gradient, View):
             views["gradient"] = gradient
-        elementwise = [operand for operand in program.operands if not operand.per_block]
-        if len(elementwise) > _MOST_TILES or len(program.operands) > _MOST_OPERANDS:
+        elementwise = [operand for operand in operands if not operand.per_block]
+        if len(elementwise) > _MOST_TILES or len(operands) > _MOST_OPERANDS:
             raise NotImplementedError(f"a rule may use at most {_MOST_TILES} arrays")
-        strided = [views[o.name] for o in elementwise if o.name in views]
-        strided = [view for view in strided if not view.contiguous]
-        self._geometry = _merge_dimensions(views["weight"].shape, strided)
+        strided = {o.name: views[o.name] for o in elementwise if o.name in views}
+        strided = {name: view for name, view in strided.items() if not view.contiguous}
 
-        self._operands = np.zeros(len(program.operands), _OPERAND)
-        for k, operand in enumerate(program.operands):
-            if not operand.per_block:
-                view = views.get(operand.name)
-                row = self._geometry[1 + strided.index(view)] if view in strided else None
-                self._operands[k] = ITEMSIZE[operand.dtype], 0 if row is None else address_of(row)
+        # A row's sum is an operand whose stride along the row is zero.
+        self.lines, lengths = [], {}
+        for line in stages.lines:
+            dims = reduced_dims(line.over, len(shape), task.paired)
+            kept = [1 if dim in dims else n for dim, n in zip(task.order, shape, strict=True)]
+            self.lines.append(values := np.zeros(kept))
+            strides = np.broadcast_to(values, shape).strides
+            strided[line.operand.name] = View(0, shape, strides, "float64", "cpu")
+            lengths[line.operand.name] = values.size
+        self._geometry = _merge_dimensions(shape, list(strided.values()))
+        rows = dict(zip(strided, map(address_of, self._geometry[1:]), strict=True))
+        self._operands = np.array(
+            [
+                (ITEMSIZE[o.dtype] * (not o.per_block), rows.get(o.name, 0), lengths.get(o.name, 0))
+                for o in operands
+            ],
+            _OPERAND,
+        )
 
-        self._record = np.zeros(1, _LAYOUT)
-        self.address = address_of(self._record)
+        self._record = np.zeros(1, LAYOUT)
+        self.address, self.size = address_of(self._record), prod(shape)
         self._set(ndim=self._geometry.shape[1], shape=address_of(self._geometry))
-        self._set(operand_count=len(self._operands), operands=address_of(self._operands))
-        self._set(granule=BLOCK if program.blocked else 1, masked=program.masked)
-        # An average moves with every step, so it has to visit every element.
-        self._set(lazy=task.lazy and not program.averaged)
+        self._set(operand_count=len(operands), operands=address_of(self._operands))
+        self._set(
+            granule=BLOCK if program.blocked else 1,
+            mask=program.masked * (len(program.operands) - 1),
+        )
+        self.form: tuple[str, int] | None = None
+        if isinstance(gradient, Sparse):
+            self._take_entries(task, program, gradient)
 
     def _set(self, **fields: int) -> None:
         for name, value in fields.items():
             self._record[name] = value
 
-    def take_entries(self, task: Task, gradient: Sparse) -> int:
-        """Sort a sparse gradient's entries by position. Returns the address of its values."""
-        keys, values = _keyed(task, gradient)
-        bits = len(keys).bit_length()
-        if task.views["weight"].size.bit_length() + bits < 63:
-            # A plain sort of packed words is stable, and several times faster than argsort.
-            packed = np.sort((keys << bits) | np.arange(len(keys)))
-            keys, sources = packed >> bits, packed & (2**bits - 1)
-        else:
-            sources = np.argsort(keys, kind="stable")
-            keys = keys[sources]
-        self._entries = keys, sources, values
-        self._set(sparse=1, entry_count=len(keys), run=max(values.shape[1], 1))
-        self._set(keys=address_of(keys), sources=address_of(sources))
-        return address_of(values)
-
-    def drop_entries(self) -> None:
-        self._set(entry_count=0)
-        self.__dict__.pop("_entries", None)
-
-
-def _keyed(task: Task, gradient: Sparse) -> tuple[Any, Any]:
-    """Each entry's place among runs of consecutive elements, and its run of values."""
-    indices, values = gradient
-    shape, order, leading = task.views["weight"].shape, task.order, len(indices)
-    if sorted(order[:leading]) != list(range(leading)):
-        # An entry's values are scattered in this order, so each becomes an entry of its own.
-        inner = np.indices(values.shape[1:]).reshape(values.ndim - 1, -1)
-        indices = np.vstack([indices.repeat(inner.shape[1], axis=1), np.tile(inner, len(values))])
-        values, leading = values.reshape(-1), len(shape)
-    keys = np.zeros(len(values), np.int64)
-    for dim, length in zip(order[:leading], shape, strict=False):
-        keys = keys * length + indices[dim]
-    values = values.transpose(0, *(1 + dim - leading for dim in order[leading:]))
-    return keys, np.ascontiguousarray(values).reshape(len(keys), prod(shape[leading:]))
+    def _take_entries(self, task: Task, program: Program, gradient: Sparse) -> None:
+        shape, count = task.views["weight"].shape, gradient.leading
+        steps = tuple(prod(shape[dim + 1 : count]) for dim in range(count))
+        natural = inverse(task.order[:count])
+        self._leading = np.array(
+            [permute(shape, natural), permute(steps, natural)], np.int64
+        ).T.copy()
+        self.form, self.run = (gradient.dtype, count), max(prod(shape[count:]), 1)
+        # An average moves with every step, so it has to visit every element.
+        self.skips = task.lazy and not program.averaged
+        self._set(sparse=1, leading=address_of(self._leading), leading_count=count)
+        self._set(run=self.run, skips=self.skips)
 
 
 def _merge_dimensions(shape: Sequence[int], views: Sequence[View]) -> Any:
@@ -142,9 +144,9 @@ def _copy_run(target: int, target_step: int, source: int, step: int, count: int,
 
 @helper
 def _transfer(
-    layout: Any, operand: Any, base: int, tile: int, position: int, end: int, back: int
+    layout: Any, operand: Any, base: int, tile: int, position: int, end: int, way: int
 ) -> None:
-    """Copy elements of a strided array to a tile, or back."""
+    """Copy elements of a strided array to a tile, or back; or join a tile's values to a line."""
     shape, strides = pointer(layout.shape, np.int64), pointer(operand.strides, np.int64)
     last, size = layout.ndim - 1, operand.itemsize
     while position < end:
@@ -154,10 +156,17 @@ def _transfer(
             rest //= shape[dim]
         place += rest * strides[0]
         count = min(end - position, shape[last] - position % shape[last])
-        if back != 0:
+        if way == _FETCH:
+            _copy_run(tile, size, place, strides[last], count, size)
+        elif way == _STORE:
             _copy_run(place, strides[last], tile, size, count, size)
         else:
-            _copy_run(tile, size, place, strides[last], count, size)
+            for i in range(count):
+                line, x = (
+                    pointer(place + i * strides[last], np.float64),
+                    pointer(tile, np.float64)[i],
+                )
+                line[0] = line[0] + x if way == _ADD else max(line[0], x)
         tile += count * size
         position += count
 
@@ -170,7 +179,7 @@ def _add_entries(
     keys, sources = pointer(layout.keys, np.int64), pointer(layout.sources, np.int64)
     size, run = record(layout.operands, _OPERAND, 0).itemsize, layout.run
     fill_bytes(tile, 0, (end - position) * size)
-    if layout.masked != 0:
+    if layout.mask != 0:
         fill_bytes(present, 0, end - position)
     unfinished = entry
     while entry < layout.entry_count and keys[entry] * run < end:
@@ -184,7 +193,7 @@ def _add_entries(
         else:
             for i in range(count):
                 pointer(target, np.float64)[i] += pointer(source, np.float64)[i]
-        if layout.masked != 0:
+        if layout.mask != 0:
             fill_bytes(present + first - position, 1, count)
         if keys[entry] * run + run <= end:
             unfinished = entry + 1
@@ -193,8 +202,10 @@ def _add_entries(
 
 
 @helper
-def _prefetch_entry(layout: Any, entry: int, addresses: int, operand_count: int) -> None:
-    for k in range(operand_count - layout.masked):
+def _prefetch_entry(layout: Any, entry: int, addresses: int, reads: int) -> None:
+    for k in range(layout.mask if layout.mask != 0 else layout.operand_count):
+        if reads >> k & 1 == 0:
+            continue
         operand = record(layout.operands, _OPERAND, k)
         row = pointer(layout.sources if k == 0 else layout.keys, np.int64)[entry]
         size = layout.run * operand.itemsize
@@ -203,15 +214,16 @@ def _prefetch_entry(layout: Any, entry: int, addresses: int, operand_count: int)
 
 
 def walk(
-    address: int, measuring: int, kernel: int, addresses: int, first: int, count: int, uniforms: int
+    address: int, place: int, addresses: int, first: int, count: int, uniforms: int, sums: int
 ) -> int:
-    """Run `kernel` over `count` elements from `first`. Measuring reads only the gradient."""
-    layout = record(address, _LAYOUT, 0)
+    """Run the `STAGE` at `place` over `count` elements from `first`."""
+    layout, stage = record(address, LAYOUT, 0), record(place, STAGE, 0)
     scratch, table = stack(_SCRATCH_BYTES), stack(_TABLE_BYTES)
     bases, biased = pointer(addresses, np.int64), pointer(table, np.int64)
     keys = pointer(layout.keys, np.int64)
-    operand_count = 1 if measuring != 0 else layout.operand_count
-    skipping = layout.sparse != 0 and (layout.lazy != 0 or measuring != 0)
+    for k in range(layout.operand_count):
+        for i in range(record(layout.operands, _OPERAND, k).length * (stage.adds >> k & 1)):
+            pointer(bases[k], np.float64)[i] = -np.inf if stage.maxes >> k & 1 else 0.0
 
     entry, beyond = 0, layout.entry_count
     while entry < beyond:
@@ -224,37 +236,39 @@ def walk(
     position, stop = first, first + count
     while position < stop:
         end = min(stop, position + _TILE)
-        if skipping:
+        if layout.skips != 0:
             if entry == layout.entry_count or keys[entry] * layout.run & -layout.granule >= stop:
                 break
             position = max(position, keys[entry] * layout.run & -layout.granule)
             entry_end = ((keys[entry] + 1) * layout.run + layout.granule - 1) & -layout.granule
             end = min(min(stop, position + _TILE), entry_end)
             if entry + _ENTRIES_AHEAD < layout.entry_count:
-                _prefetch_entry(layout, entry + _ENTRIES_AHEAD, addresses, operand_count)
+                _prefetch_entry(layout, entry + _ENTRIES_AHEAD, addresses, stage.reads)
 
         # The kernel adds `position` to each address, so a tile's address is biased by it.
         tile = scratch + 2 * _TILE_BYTES
-        for k in range(operand_count):
+        for k in range(layout.operand_count):
             operand = record(layout.operands, _OPERAND, k)
             biased[k] = bases[k]
             if operand.strides != 0:
-                _transfer(layout, operand, bases[k], tile, position, end, np.int64(0))
+                if stage.reads >> k & 1:
+                    _transfer(layout, operand, bases[k], tile, position, end, np.int64(_FETCH))
                 biased[k] = tile - position * operand.itemsize
                 tile += _TILE_BYTES
         if layout.sparse != 0:
             present = scratch + _TILE_BYTES
             entry = _add_entries(layout, entry, bases[0], scratch, present, position, end)
             biased[0] = scratch - position * record(layout.operands, _OPERAND, 0).itemsize
-            if layout.masked != 0:
-                biased[layout.operand_count - 1] = present - position
+            if layout.mask != 0:
+                biased[layout.mask] = present - position
 
-        call(kernel, (table, position, end - position, uniforms))
+        call(stage.kernel, (table, position, end - position, uniforms, sums))
 
-        for k in range(1, operand_count):
+        for k in range(1, layout.operand_count):
             operand = record(layout.operands, _OPERAND, k)
-            if operand.strides != 0:
+            if operand.strides != 0 and stage.writes >> k & 1:
                 tile = biased[k] + position * operand.itemsize
-                _transfer(layout, operand, bases[k], tile, position, end, np.int64(1))
+                way = _STORE + (stage.adds >> k & 1) + (stage.maxes >> k & 1)
+                _transfer(layout, operand, bases[k], tile, position, end, way)
         position = end
     return 0

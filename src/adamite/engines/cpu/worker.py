@@ -1,4 +1,4 @@
-"""The function that each thread runs: take shares of the table until none is left."""
+"""The function that each thread runs: take shares of the work items until none is left."""
 
 from typing import Any
 
@@ -14,88 +14,80 @@ from adamite.engines.cpu.native import (
     prefetch,
     record,
     stack,
-    struct,
+    word,
 )
+from adamite.engines.cpu.tables import ITEM, JOB, PROGRAM, ROW, is_present, prepare, run_chunk
 
-JOB = struct(
-    "ticket ready measuring threads claimed front back row_count rows pieces share_count "
-    "shares sums",
-    floats="scale",
-)
-"""One pass over all tensors. Each thread takes a ticket, and the first prepares the rows."""
-
-ROW = struct(
-    "gradient operands operand_count scalars scalar_count numbers coefficients uniforms "
-    "advance step squares walk layout alone"
-)
-"""One tensor. `gradient` is where its address is kept: zero there means that it has none.
-
-A row is `alone` if some of its scalars are not float64.
-"""
-
-PIECE = struct("row first count")
-"""A run of one tensor's elements. A share is a run of pieces."""
-
-_ROWS_AHEAD = 8
 MOST_SCALARS = 16
 _SCALAR_BYTES = 8 * MOST_SCALARS
-_READY, _CLAIMED = offset_of(JOB, "ready"), offset_of(JOB, "claimed")
-_FRONT, _SCALE = offset_of(JOB, "front"), offset_of(JOB, "scale")
+_ROWS_AHEAD = 8
+_READY, _CLAIMED, _FRONT = (offset_of(JOB, name) for name in ("ready", "claimed", "front"))
 
 
 @helper
-def _prepare(job: Any, scale: int) -> None:
-    """Take up the gradients' addresses, and for a step advance the scalars."""
+def _begin(job: Any) -> None:
+    """Take up the gradients' addresses, and prepare each row's first stage."""
     before = pointer(stack(_SCALAR_BYTES), np.int64)
-    last, have_last = record(job.rows, ROW, 0), False
+    last, job.first_row = np.int64(-1), -1
     for index in range(job.row_count):
+        if not is_present(job, index):
+            continue
         row = record(job.rows, ROW, index)
-        gradient = pointer(row.operands, np.int64)[0] = pointer(row.gradient, np.int64)[0]
-        if gradient == 0 or job.measuring != 0:
+        program = record(row.program, PROGRAM, 0)
+        cells = pointer(job.addresses + index * job.address_bytes, np.int64)
+        cells[program.scalar_count] = pointer(job.gradients, np.int64)[index]
+        row.done, row.ready = 0, min(job.first_stage, program.last_stage)
+        if row.ready == program.last_stage and job.finishing == 0:
             continue
         if index + _ROWS_AHEAD < job.row_count:
-            prefetch(pointer(record(job.rows, ROW, index + _ROWS_AHEAD).scalars, np.int64)[0])
+            prefetch(word(job.addresses + (index + _ROWS_AHEAD) * job.address_bytes))
         # Neighbours are mostly at the same step, and can share the powers that it takes.
-        cells = pointer(row.scalars, np.int64)
-        same = have_last and row.advance == last.advance and row.numbers == last.numbers
-        same &= row.alone == 0
-        for k in range(row.scalar_count if row.alone == 0 else 0):
-            value = pointer(cells[k], np.int64)[0]
-            same &= value == before[k]
-            before[k] = value
-        if same:
-            for k in range(row.scalar_count):
-                copy_bytes(cells[k], pointer(last.scalars, np.int64)[k], 8)
+        other = record(job.rows, ROW, max(last, 0))
+        same = (last >= 0) & (row.program == other.program) & (row.numbers == other.numbers)
+        count = program.scalar_count if program.alone == 0 else 0
+        for k in range(count):
+            same &= word(cells[k]) == before[k]
+            before[k] = word(cells[k])
+        if same and program.alone == 0:
+            for k in range(count):
+                copy_bytes(cells[k], word(job.addresses + last * job.address_bytes + 8 * k), 8)
+            row.uniforms = other.uniforms
         else:
-            call(row.advance, (row.scalars, scale, row.numbers, row.coefficients))
-            last, have_last = row, True
-        row.uniforms = last.coefficients
+            prepare(job, index, row.ready)
+            job.first_row, last = index if last < 0 else job.first_row, index
 
 
 @helper
-def _run_pieces(job: Any, start: int, stop: int) -> None:
+def _run_items(job: Any, address: int, start: int, stop: int) -> None:
     for index in range(start, stop):
-        piece = record(job.pieces, PIECE, index)
-        row = record(job.rows, ROW, piece.row)
-        kernel, uniforms = row.step, row.uniforms
-        if job.measuring != 0:
-            # Each piece has its own sum, so the total does not depend on the threads.
-            kernel, uniforms = row.squares, job.sums + 16 * index
-            pointer(uniforms, np.float64)[0] = job.scale
-            pointer(uniforms, np.float64)[1] = 0.0
-        if pointer(row.operands, np.int64)[0] == 0:
+        item = record(job.items, ITEM, index)
+        if not is_present(job, item.row):
             continue
-        if piece.first == 0 and piece.row + 1 < job.row_count and job.measuring == 0:
+        row = record(job.rows, ROW, item.row)
+        program = record(row.program, PROGRAM, 0)
+        if item.stage < program.last_stage:
+            if job.first_stage <= item.stage <= job.last_stage:
+                call(job.reduce, (address, index))
+            continue
+        if job.finishing == 0:
+            continue
+        if job.ordered != 0:
+            while fetch_add(job.rows + item.row * _ROW_BYTES + _ROW_READY, 0) < item.stage:
+                pass
+        if item.first == 0 and item.row + 1 < job.row_count:
             # A small tensor is over before the hardware has noticed a stream.
-            following = record(job.rows, ROW, piece.row + 1)
-            for k in range(following.operand_count):
+            following = job.addresses + (item.row + 1) * job.address_bytes
+            for k in range(
+                min(program.operand_count, (job.address_bytes >> 3) - program.scalar_count)
+            ):
                 for line in range(0, 512, 64):
-                    prefetch(pointer(following.operands, np.int64)[k] + line)
-        if row.walk == 0:
-            call(kernel, (row.operands, piece.first, piece.count, uniforms))
-        else:
-            span = (piece.first, piece.count, uniforms)
-            call(row.walk, (row.layout, job.measuring, kernel, row.operands) + span)  # noqa: RUF005
+                    prefetch(word(following + 8 * (program.scalar_count + k)) + line)
+        scale = pointer(row.uniforms, np.float64)[0]
+        if scale == scale:
+            run_chunk(job, item.row, item.stage, item.first, item.count, np.int64(0))
+
+
+_ROW_BYTES, _ROW_READY = ROW.itemsize, offset_of(ROW, "ready")
 
 
 def work(address: int) -> int:
@@ -103,21 +95,24 @@ def work(address: int) -> int:
     ticket = fetch_add(address, 1)
     if ticket == 0:
         job.claimed = job.front = job.back = 0
+        if job.joining != 0:
+            call(job.join, (address,))
         # Counts advance in the same call as the weights, so an interrupt cannot part them.
-        _prepare(job, address + _SCALE)
+        _begin(job)
         fetch_add(address + _READY, 1)
     while fetch_add(address + _READY, 0) == 0:
         pass
 
-    # Threads work from both ends, so at each step they tend to find their tensors in cache.
-    shares, from_back = pointer(job.shares, np.int64), ticket & 1
+    # Threads work from both ends, so at each step they tend to find their tensors in cache. Where
+    # an item waits for earlier ones, they go in order instead, so those are always under way.
+    shares, from_back = pointer(job.shares, np.int64), ticket & 1 & ~job.ordered
     while True:
         # Long runs keep a thread's prefetches its own, and short last ones even out the finish.
-        count = max((job.share_count - job.claimed) // (4 * job.threads), 1)
+        count = max((job.share_count - job.claimed) // (4 * job.threads) * (1 - job.ordered), 1)
         count = min(count, job.share_count - fetch_add(address + _CLAIMED, count))
         if count <= 0:
             return 0
         first = fetch_add(address + _FRONT + 8 * from_back, count)
         if from_back:
             first = job.share_count - first - count
-        _run_pieces(job, shares[first], shares[first + count])
+        _run_items(job, address, shares[first], shares[first + count])

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from adamite.engines.trace import trace_advance, trace_squares, trace_step
+from adamite.engines.stages import stages_of
 from adamite.engines.triton import source
 from adamite.program import Program
 
@@ -30,18 +30,18 @@ def _define(text: str) -> Any:
 
 
 @cache
-def step(program: Program) -> Any:
-    return _define(source.span(trace_step(program)))
+def prepare(program: Program, stage: int) -> Any:
+    return _define(source.prepare(stages_of(program, True), stage))
 
 
 @cache
-def advance(program: Program) -> Any:
-    return _define(source.advance(trace_advance(program), len(program.operands)))
+def elementwise(program: Program, stage: int) -> Any:
+    return _define(source.elementwise(stages_of(program, True), stage))
 
 
 @cache
-def squares(dtype: str) -> Any:
-    return _define(source.span(trace_squares(dtype)))
+def join_tiles(program: Program, stage: int) -> Any:
+    return _define(source.join_tiles(stages_of(program, True), stage))
 
 
 @cache

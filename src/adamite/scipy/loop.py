@@ -8,19 +8,20 @@ import numba
 import numpy as np
 
 from adamite.core import options
-from adamite.core.state import Keeper
-from adamite.engines.cpu import kernels
+from adamite.core.convert import convert
+from adamite.core.state import FoundState
+from adamite.engines.cpu import kernels, worker
 from adamite.engines.cpu.native import (
     address_of,
     call,
     compiled,
     copy_bytes,
-    helper,
-    offset_of,
     pointer,
     record,
     struct,
 )
+from adamite.engines.cpu.standalone import engine_on, step_alone
+from adamite.engines.cpu.tables import JOB
 from adamite.numpy.host import HOST
 from adamite.numpy.optimizer import Optimizer
 from adamite.scipy.objective import Point
@@ -29,18 +30,16 @@ GOING, SMALL_GRADIENT, SMALL_STEP, BAD_GRADIENT, BAD_STEP, WRONG_SIZE = range(6)
 NEVER = -1.0
 """A tolerance that nothing meets."""
 
-_WALK = struct(
-    "index size bounded padded path rates lower upper gradient weight "
-    "advance step scalars numbers coefficients operands",
-    floats="scale gtol xtol max_grad_norm",
+_LOOP = struct(
+    "index size bounded path rates lower upper gradient weight "
+    "numbers work job shared shared_count reports",
+    floats="gtol xtol",
 )
-_SCALE = offset_of(_WALK, "scale")
 _LANES = 8  # narrow, as problems are small and padding is wasted work
 _PATH_ELEMENTS = 2**16
-_clip_ratio = helper(options.clip_ratio)
 
 
-class Walker:
+class CompiledLoop:
     """Records points in `path`. The gradient at `path[index]` is to be in `gradient`."""
 
     def __init__(
@@ -49,11 +48,17 @@ class Walker:
         group = optimizer.param_groups[0]
         size = group["params"][0].size
         settings, numbers = options.read(optimizer.rule, group)
-        # Whole vectors spare the kernel its slower path for a tail.
-        weight, gradient = HOST.zeros((2, -(-size // _LANES) * _LANES), "float64", (0, 1), None)
-        keeper = Keeper.of(HOST, weight, "x0", group, settings, {})
-        program, state = keeper.program, keeper.conform({}, {})
-        arrays = state | {"weight": weight, "gradient": gradient}
+        # Whole vectors spare the kernel its slower path for a tail, but would count in a mean.
+        stages = kernels.stages(settings.program("float64", size))
+        padded = size if len(stages.stages) > 1 + settings.clips else -(-size // _LANES) * _LANES
+        weight, gradient = HOST.zeros((2, padded), "float64", (0, 1), None)
+        weight[:size] = group["params"][0]
+        found = FoundState.of(HOST, weight, "x0", group, settings, {})
+        self._state = convert(found, ()) | {"weight": weight, "gradient": gradient}
+        views = {name: HOST.view(x, name) for name, x in self._state.items()}
+        table = np.array([[*numbers.values()]])
+        self._engine = engine_on([(found.program, views)], table, _LANES)
+        self._engine.select(0, 0, False)
 
         self.gradient = gradient[:size]
         self.path = np.empty((2 + _PATH_ELEMENTS // size, size))
@@ -65,20 +70,17 @@ class Walker:
             "upper": bounds[1],
             "gradient": gradient,
             "weight": weight,
-            "scalars": np.array([address_of(state[name]) for name in program.scalars], np.int64),
-            "numbers": np.array(list(numbers.values())),
-            "coefficients": np.zeros(kernels.coefficient_count(program)),
-            "operands": np.array([address_of(arrays[o.name]) for o in program.operands], np.int64),
+            "numbers": table,
         }
-        self._state, self._record = state, np.zeros(1, _WALK)
+        self._record, shared = np.zeros(1, _LOOP), len(settings.rule.shared)
         for name, array in self._arrays.items():
             self._record[name] = address_of(array)
-        self._record["size"], self._record["padded"] = size, len(weight)
-        self._record["advance"] = kernels.advance(program)
-        self._record["step"] = kernels.step(program, _LANES)
+        self._record["size"], self._record["job"] = size, self._engine.address
+        self._record["work"] = compiled(worker.work).address
+        self._record["shared"], self._record["shared_count"] = len(numbers) - shared, shared
+        self._record["reports"] = 1 + settings.clips
         self._record["bounded"] = np.isfinite(bounds).any()
         self._tolerances, self.testing = (gtol, xtol), True
-        self._record["max_grad_norm"] = options.norm_limit(group) or np.inf
         self._address, self._native = address_of(self._record), compiled(_iterate)
         self._words = self._record.view(np.int64).data
         self.iterate = self._native.with_argument(self._address)
@@ -105,7 +107,7 @@ class Walker:
     def is_flat(self, gradient: Point, gtol: float) -> bool:
         """Whether `gradient`, at the current point, passes the test that comes before a step."""
         trial, gradient = self._record.copy(), np.ascontiguousarray(gradient)
-        trial["gradient"], trial["gtol"], trial["step"] = address_of(gradient), gtol, 0
+        trial["gradient"], trial["gtol"], trial["work"] = address_of(gradient), gtol, 0
         return self._native.call(address_of(trial)) == SMALL_GRADIENT
 
     def run_compiled(self, gradient: Any, both: bool, x: Point, args: Any, count: int) -> int:
@@ -115,16 +117,16 @@ class Walker:
 
 
 def _iterate(address: int) -> int:
-    walk = record(address, _WALK, 0)
-    size, numbers = walk.size, pointer(walk.numbers, np.float64)
-    here = walk.path + 8 * size * walk.index
+    run = record(address, _LOOP, 0)
+    size, numbers = run.size, pointer(run.numbers, np.float64)
+    here = run.path + 8 * size * run.index
     x, moved = pointer(here, np.float64), pointer(here + 8 * size, np.float64)
-    g, weight = pointer(walk.gradient, np.float64), pointer(walk.weight, np.float64)
-    lower, upper = pointer(walk.lower, np.float64), pointer(walk.upper, np.float64)
+    g, weight = pointer(run.gradient, np.float64), pointer(run.weight, np.float64)
+    lower, upper = pointer(run.lower, np.float64), pointer(run.upper, np.float64)
 
     # Flags, unlike early exits, let these loops use vectors.
     bad = steep = False
-    direction, gtol, xtol, bounded = numbers[1], walk.gtol, walk.xtol, walk.bounded != 0
+    direction, gtol, xtol, bounded = numbers[1], run.gtol, run.xtol, run.bounded != 0
     for i in range(size):
         slope = direction * g[i]
         bad |= not abs(slope) < np.inf
@@ -135,18 +137,15 @@ def _iterate(address: int) -> int:
         return BAD_GRADIENT
     if not steep:
         return SMALL_GRADIENT
-    if walk.step == 0:
+    if run.work == 0:
         return GOING
 
-    walk.scale = 1.0
-    if walk.max_grad_norm < np.inf:
-        norm = 0.0
-        for i in range(size):
-            norm = np.hypot(norm, g[i])
-        walk.scale = min(_clip_ratio(walk.max_grad_norm, norm), 1.0)
-    numbers[0] = pointer(walk.rates, np.float64)[walk.index]
-    call(walk.advance, (walk.scalars, address + _SCALE, walk.numbers, walk.coefficients))
-    call(walk.step, (walk.operands, 0, walk.padded, walk.coefficients))
+    numbers[0] = pointer(run.rates, np.float64)[run.index]
+    step_alone(run.work, run.job)
+    for k in range(run.shared_count):
+        numbers[run.shared + k] = pointer(record(run.job, JOB, 0).uniforms, np.float64)[
+            run.reports + k
+        ]
 
     far = tried = False
     for i in range(size):
@@ -159,7 +158,7 @@ def _iterate(address: int) -> int:
             far |= abs(moved[i] - x[i]) > xtol
     if bad:
         return BAD_STEP
-    walk.index += 1
+    run.index += 1
     # A rule that did not try to move, as at lr 0 or in ADOPT's first step, has not converged.
     return SMALL_STEP if tried and not far else GOING
 
@@ -181,13 +180,13 @@ def _compiled_loop(function: Any, both: bool) -> Callable[..., int]:
 
     @numba.njit
     def loop(iterate: int, address: int, x: Any, args: Any, count: int) -> int:
-        walk = record(address, _WALK, 0)
-        g, size = pointer(walk.gradient, np.float64), walk.size
+        run = record(address, _LOOP, 0)
+        g, size = pointer(run.gradient, np.float64), run.size
         for _ in range(count):
             status = call(iterate, (address,))
             if status != GOING:
                 return int(status)
-            copy_bytes(np.int64(x.ctypes.data), walk.path + 8 * size * walk.index, 8 * size)
+            copy_bytes(np.int64(x.ctypes.data), run.path + 8 * size * run.index, 8 * size)
             gradient = np.asarray(gradient_at(x, *args))
             if gradient.size != size:
                 return WRONG_SIZE

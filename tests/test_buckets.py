@@ -8,7 +8,7 @@ import torch
 from table import ONE_OF_EACH, TorchRun, assert_same, each, snapshot
 
 import adamite.torch
-from adamite.core.state import Keeper
+from adamite.core.state import FoundState
 
 STORAGE = pytest.mark.parametrize(
     ("dtype", "storage"),
@@ -35,7 +35,7 @@ def assert_each_as_if_alone(together, alone):
 
 
 @STORAGE
-def test_twins_step_as_they_would_alone(make, dtype, storage):
+def test_a_bucket_step_as_they_would_alone(make, dtype, storage):
     together = make("NAdam", weights(dtype), **storage)
     alone = [make("NAdam", [w], **storage) for w in weights(dtype)]
     wide = torch.promote_types(dtype, torch.float64)
@@ -57,7 +57,7 @@ def test_twins_step_as_they_would_alone(make, dtype, storage):
 @each(ONE_OF_EACH)
 @STORAGE
 @pytest.mark.parametrize("receiver", [{}, {"state_bits": 32, "residual_bits": 16}], ids=str)
-def test_twins_load_as_they_would_alone(name, options, dtype, storage, receiver):
+def test_a_bucket_load_as_they_would_alone(name, options, dtype, storage, receiver):
     def resumed(params, gradients):
         first = TorchRun(name, params, **options, **storage)
         first.step(*gradients)
@@ -73,7 +73,7 @@ def test_twins_load_as_they_would_alone(name, options, dtype, storage, receiver)
     assert_each_as_if_alone(resumed(weights(dtype), gradients), alone)
 
 
-def test_twins_keep_their_own_groups_options():
+def test_a_bucket_keep_their_own_groups_options():
     params = [torch.zeros(5) for _ in range(4)]
     chosen = [(0.1, 0.0), (0.2, 0.0), (0.1, 3.0), (0.1, 3.0)]
     opt = adamite.torch.Adagrad(
@@ -89,7 +89,7 @@ def test_twins_keep_their_own_groups_options():
     assert [p[0].item() for p in params] == pytest.approx([-0.1, -0.2, -0.05, -0.05])
 
 
-def test_the_norm_does_not_depend_on_which_are_twins():
+def test_the_norm_does_not_depend_on_which_are_buckets():
     norms = []
     for kind in (torch.Tensor, type("Unusual", (torch.Tensor,), {})):
         torch.manual_seed(0)
@@ -108,7 +108,7 @@ def test_the_norm_does_not_depend_on_which_are_twins():
         (lambda s: [s[k].update(format_version=torch.tensor(2 + k // 2)) for k in s], "version 3"),
     ],
 )
-def test_a_checkpoint_with_one_bad_twin_is_refused(spoil, message):
+def test_a_checkpoint_with_one_bad_member_is_refused(spoil, message):
     run = TorchRun("Adam", [torch.zeros(8) for _ in range(3)])
     run.step(*[torch.ones(8)] * 3)
     saved, before = run.save(), snapshot(run)
@@ -118,7 +118,7 @@ def test_a_checkpoint_with_one_bad_twin_is_refused(spoil, message):
     assert_same(snapshot(run), before)
 
 
-def test_twins_that_share_state_are_refused():
+def test_a_bucket_that_share_state_are_refused():
     run = TorchRun("Adam", [torch.zeros(8) for _ in range(4)])
     run.step(*[torch.ones(8)] * 4)
     run.opt.state[run.params[3]]["exp_avg"] = run.opt.state[run.params[2]]["exp_avg_sq"]
@@ -129,9 +129,11 @@ def test_twins_that_share_state_are_refused():
 def test_a_late_first_gradient_does_not_recheck_every_parameter(fused):
     run, ones = fused("Adam", [torch.zeros(8) for _ in range(200)]), torch.ones(8)
     run.step(*[ones] * 199, None)
-    with mock.patch.object(Keeper, "check", autospec=True, side_effect=Keeper.check) as check:
+    with mock.patch.object(
+        FoundState, "check", autospec=True, side_effect=FoundState.check
+    ) as check:
         run.step(*[ones] * 200)
-    assert check.call_count == 2
+    assert check.call_count == 1
     assert [run.state(k)["step"].item() for k in (0, 198, 199)] == [2, 2, 1]
 
 
@@ -154,7 +156,7 @@ def test_state_is_in_the_order_of_the_parameters(name):
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
 @pytest.mark.parametrize("shape", [(), (0, 3), (1, 3, 1), (2,) * 6, (2,) * 7])
-def test_twins_of_odd_shapes_in_torchs_modes(shape, mode):
+def test_a_bucket_of_odd_shapes_in_torchs_modes(shape, mode):
     run, ones = TorchRun("Adam", [torch.zeros(shape) for _ in range(3)]), torch.ones(shape)
     with mode():
         run.step(ones, ones, ones)

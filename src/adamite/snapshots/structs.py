@@ -1,0 +1,334 @@
+"""The snapshot that reads the hosts' structs in compiled code. It is the faster one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adamite.engines.cpu.native import (
+    address_of,
+    call,
+    compiled,
+    copy_bytes,
+    helper,
+    pointer,
+    record,
+    stack,
+    struct,
+    word,
+)
+from adamite.engines.extents import Extents
+from adamite.engines.memory import Rows, Tables
+from adamite.ops import Array
+from adamite.snapshots.base import CHANGED, CLEAN, FINDINGS, Snapshot
+from adamite.snapshots.layouts import TYPE, Layout
+from adamite.snapshots.objects import (
+    CAPACITY,
+    DATA,
+    FIELDS,
+    LAYOUT,
+    LONGEST,
+    OFFSET,
+    describe,
+    fields,
+    is_dict,
+    list_item,
+    list_size,
+    look_ahead,
+)
+
+_SNAPSHOT = struct(
+    "stale_count odd_count with_state states state_words gradients gradient_words "
+    "rows parameters keys contents addresses absent extents stale odd " + FIELDS
+)
+"""`states` and `gradients` have so many words for each row.
+
+A row's state is its entry's type and keys, then a description of its weight and of each watched
+array, each after its length. A row's gradient is the layout that it should have.
+"""
+
+_ROW = struct("known key_count watched position first count gradient_length itemsize low high")
+"""`position` is where the state's dict last had the entry. Its arrays are `held` from `first`."""
+
+_WORD_OF = {name: k for k, name in enumerate(_SNAPSHOT.names or ())}
+_MOST_KEYS = 63
+_LONGEST_BYTES = 8 * LONGEST
+
+
+class StructSnapshot(Snapshot):
+    def __init__(
+        self,
+        layout: Layout,
+        tables: Tables,
+        keys: list[Any],
+        containers: Sequence[Any],
+        extents: Extents,
+    ) -> None:
+        super().__init__(tables, keys, containers, extents)
+        self._record, self._rows = np.zeros(1, _SNAPSHOT), np.zeros(len(keys), _ROW)
+        self._found, self._words = (
+            np.zeros((2, len(keys)), np.int64),
+            self._record.view(np.int64).data,
+        )
+        self._states = self._gradients = np.zeros((len(keys), 0), np.int64)
+        self._columns = {name: self._rows[name] for name in _ROW.names or ()}
+        # Descriptions name objects by their addresses, which must not be reused.
+        self._names: list[Any] = [None] * len(keys)
+        self._kinds: list[Any] = [None] * len(keys)
+        self._set(**fields(layout), with_state=1, rows=address_of(self._rows))
+        self._set(parameters=id(tables.parameters), keys=id(keys), contents=id(self._contents))
+        self._set(addresses=address_of(tables.gradients), absent=address_of(tables.absent.obj))
+        self._set(extents=address_of(extents.header))
+        self._set(stale=address_of(self._found), odd=address_of(self._found[1]))
+        self._address, self._check = address_of(self._record), compiled(_check).call_holding_gil
+
+    def _set(self, **values: int) -> None:
+        for name, value in values.items():
+            self._words[_WORD_OF[name]] = value
+
+    def check(self, held: list[Any]) -> int:
+        return self._check(self._address, id(held))
+
+    def bind(self, gradients: list[Array]) -> None:
+        self._tables.gradients[:] = 0
+        try:
+            self._set(with_state=0)
+            self.check([None, gradients])
+        finally:
+            self._set(with_state=1)
+
+    def findings(self) -> tuple[Rows, Rows]:
+        return self._found[0, : self._words[0]].tolist(), self._found[1, : self._words[1]].tolist()
+
+    def remember(self, rows: Rows, entries: list[dict[Any, Any]], watched: Sequence[bool]) -> None:
+        if len(watched) > _MOST_KEYS:
+            return
+        for row, entry in zip(rows, entries, strict=True):
+            self._names[row] = [*entry]
+        indices, mask = np.array(rows), sum(flag << k for k, flag in enumerate(watched))
+        note = compiled(_note).call_holding_gil
+        while width := note(self._address, address_of(indices), len(rows), id(entries), mask):
+            self._states = self._widened("state", self._states, width)
+
+    def expect(self, rows: Rows, gradients: list[Array], low: int, highs: Any) -> None:
+        indices, note, columns = np.array(rows), compiled(_note).call_holding_gil, self._columns
+        columns["itemsize"][indices], columns["low"][indices] = gradients[rows[0]].itemsize, low
+        columns["high"][indices] = highs
+        for row in rows:
+            gradient = gradients[row]
+            self._kinds[row] = type(gradient), gradient.dtype, getattr(gradient, "_spec", None)
+        while width := note(self._address, address_of(indices), len(rows), id(gradients), -1):
+            self._gradients = self._widened("gradient", self._gradients, width)
+
+    def _widened(self, name: str, table: Any, width: int) -> Any:
+        wider = np.zeros((len(table), width), np.int64)
+        wider[:, : table.shape[1]] = table
+        self._set(**{f"{name}s": address_of(wider), f"{name}_words": width})
+        return wider
+
+    def forget(self, rows: Rows, state_too: bool) -> None:
+        self._columns["gradient_length"][rows] = 0
+        if state_too:
+            self._columns["known"][rows] = 0
+
+
+@helper
+def _differ(a: int, b: int, length: int) -> bool:
+    offset = 0
+    while offset < 8 * length and word(a + offset) == word(b + offset):
+        offset += 8
+    return offset < 8 * length
+
+
+@helper
+def _has_changed(api: Any, container: int, before: int) -> bool:
+    cursor, count = stack(24), list_size(before)
+    if not is_dict(api, container):
+        return list_size(container) != count or _differ(
+            word(container + TYPE + 16), word(before + TYPE + 16), count
+        )
+    pointer(cursor, np.int64)[0] = index = 0
+    while np.int32(call(api.PyDict_Next, (container, cursor, cursor + 8, cursor + 16))):
+        if index == count or _differ(cursor + 8, word(before + TYPE + 16) + 8 * index, np.int64(2)):
+            return True
+        index += 2
+    return index != count
+
+
+@helper
+def _find_entry(api: Any, row: Any, state: int, key: int, guess: int) -> int:
+    """Hashing a tensor runs Python code, so first look where the entry was, or where it may be."""
+    place = stack(24)
+    cursor = pointer(place, np.int64)
+    for position in (row.position, guess):
+        cursor[0] = position
+        if (
+            np.int32(call(api.PyDict_Next, (state, place, place + 8, place + 16)))
+            and cursor[1] == key
+        ):
+            row.position = cursor[0] - 1
+            return int(cursor[2])
+    return call(api.PyDict_GetItem, (state, key))
+
+
+@helper
+def _collect(api: Any, row: Any, entry: int, known: int, held: int) -> bool:
+    """Hold an entry's watched arrays, if it has the `known` type and keys."""
+    if entry == 0 or word(entry + TYPE) != word(known):
+        return bool(entry == 0 and row.key_count == 0)
+    place, index = stack(24), 0
+    pointer(place, np.int64)[0] = 0
+    while np.int32(call(api.PyDict_Next, (entry, place, place + 8, place + 16))):
+        if index == row.key_count or word(place + 8) != word(known + 8 + 8 * index):
+            return False
+        if row.watched >> index & 1 and np.int32(call(api.PyList_Append, (held, word(place + 16)))):
+            return False
+        index += 1
+    return bool(index == row.key_count)
+
+
+@helper
+def _touches(extents: int, start: int, end: int) -> bool:
+    found = False
+    for part in range(2):
+        starts, length = pointer(word(extents + 16 * part), np.int64), word(extents + 16 * part + 8)
+        last, count = 0, length
+        while count > 1:
+            half = count >> 1
+            last += half * (starts[last + half] < end)
+            count -= half
+        found |= starts[length + last] > start
+    return found
+
+
+@helper
+def _gradient_address(api: Any, index: int, described: int, length: int) -> int:
+    """Zero if the gradient is not as expected."""
+    row, words = record(api.rows, _ROW, index), pointer(described, np.int64)
+    if length == 0 or length != row.gradient_length:
+        return 0
+    if _differ(
+        described + 8 * LAYOUT, api.gradients + 8 * index * api.gradient_words, length - LAYOUT
+    ):
+        return 0
+    if row.high == row.low:
+        return 1  # an empty array needs no memory
+    # A storage can be freed or shrunk under its tensor, which keeps its shape.
+    start = words[OFFSET] * row.itemsize
+    if words[DATA] == 0 or 0 <= words[CAPACITY] < start + row.high:
+        return 0
+    place = words[DATA] + start
+    # A gradient that lies in memory which the step writes has to be copied first.
+    if place != word(api.addresses + 8 * index) and _touches(
+        api.extents, place + row.low, place + row.high
+    ):
+        return 0
+    return int(place)
+
+
+def _check(address: int, held: int) -> int:
+    api, described = record(address, _SNAPSHOT, 0), stack(_LONGEST_BYTES)
+    state, gradients, guess = (
+        list_item(held, np.int64(0)),
+        list_item(held, np.int64(1)),
+        np.int64(0),
+    )
+    count = list_size(api.parameters)
+    if list_size(gradients) != count:
+        return CHANGED
+    for k in range(list_size(api.contents) * api.with_state):
+        if _has_changed(api, list_item(held, 2 + k), list_item(api.contents, k)):
+            return CHANGED
+    for index in range(count * api.with_state):
+        row = record(api.rows, _ROW, index)
+        if list_item(gradients, index) != api.none and row.known != 0:
+            entry = _find_entry(api, row, state, list_item(api.keys, index), guess)
+            guess, row.first = row.position + 1, list_size(held)
+            failed = np.int32(call(api.PyList_Append, (held, list_item(api.parameters, index))))
+            row.known = not failed and _collect(
+                api, row, entry, api.states + 8 * index * api.state_words, held
+            )
+
+    api.stale_count = api.odd_count = absent = 0
+    addresses = pointer(api.addresses, np.int64)
+    for index in range(count):
+        gradient = list_item(gradients, index)
+        if gradient == api.none:
+            addresses[index], absent = 0, absent + 1
+            continue
+        look_ahead(api, gradients, index)
+        row = record(api.rows, _ROW, index)
+        # The row's arrays, and then its gradient.
+        known, k = api.states + 8 * (index * api.state_words + 1 + row.key_count), 0
+        arrays, place = row.count * row.known * api.with_state, np.int64(0)
+        while k <= arrays:
+            length = describe(
+                api, list_item(held, row.first + k) if k < arrays else gradient, described
+            )
+            if k == arrays:
+                place = _gradient_address(api, index, described, length)
+            elif length != word(known) or _differ(described, known + 8, length):
+                row.known = arrays = 0
+            else:
+                look_ahead(api, held, row.first + k)
+            known, k = known + 8 + 8 * length, k + 1 + (row.known == 0)
+        addresses[index] = place
+        if api.with_state != 0 and row.known == 0:
+            pointer(api.stale, np.int64)[api.stale_count] = index
+            api.stale_count += 1
+        elif place == 0:
+            pointer(api.odd, np.int64)[api.odd_count] = index
+            api.odd_count += 1
+    pointer(api.absent, np.int64)[0] = absent
+    return FINDINGS if api.stale_count + api.odd_count else CLEAN
+
+
+def _note(address: int, rows: int, count: int, items: int, watched: int) -> int:
+    """Record entries, or without a mask of `watched` keys, gradients. Gives any width it lacks."""
+    api, described, cursor = record(address, _SNAPSHOT, 0), stack(_LONGEST_BYTES), stack(24)
+    lacking = 0
+    for k in range(count):
+        index = word(rows + 8 * k)
+        row = record(api.rows, _ROW, index)
+        if watched < 0:
+            length = describe(api, list_item(items, index), described)
+            if length - LAYOUT > api.gradient_words:
+                lacking = max(lacking, length - LAYOUT)
+            elif length > 0:
+                copy_bytes(
+                    api.gradients + 8 * index * api.gradient_words,
+                    described + 8 * LAYOUT,
+                    8 * (length - LAYOUT),
+                )
+                row.gradient_length = length
+            continue
+        entry, words = (
+            list_item(items, k),
+            pointer(api.states + 8 * index * api.state_words, np.int64),
+        )
+        row.key_count, row.watched, row.count, readable = word(entry + TYPE + 8), watched, 0, True
+        used, item, key = 1 + row.key_count, list_item(api.parameters, index), -1
+        pointer(cursor, np.int64)[0] = 0
+        while key < row.key_count:
+            if key < 0 or watched >> key & 1:
+                length = describe(api, item, described)
+                if used + 1 + length <= api.state_words:
+                    words[used] = length
+                    copy_bytes(
+                        api.states + 8 * (index * api.state_words + used + 1), described, 8 * length
+                    )
+                used, readable, row.count = (
+                    used + 1 + length,
+                    readable & (length > 0),
+                    row.count + 1,
+                )
+            key += 1
+            if np.int32(call(api.PyDict_Next, (entry, cursor, cursor + 8, cursor + 16))):
+                item = word(cursor + 16)
+                if 1 + key < api.state_words:
+                    words[1 + key] = word(cursor + 8)
+        if used > api.state_words:
+            lacking = max(lacking, used)
+        else:
+            words[0], row.known = word(entry + TYPE), readable
+    return lacking
