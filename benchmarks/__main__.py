@@ -5,11 +5,13 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    changes,
     contenders,
     drift,
     fitting,
     grid,
     processes,
+    relatives,
     results,
     steps,
     sweep,
@@ -18,9 +20,12 @@ from benchmarks import (
 
 SUITES = [
     steps.adamw,
+    steps.public,
     steps.numpy,
     steps.family,
     steps.compiled,
+    relatives.relatives,
+    changes.changes,
     steps.clipping,
     steps.sparse,
     steps.formats,

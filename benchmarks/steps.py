@@ -1,12 +1,15 @@
 """The time of one optimizer step."""
 
+from unittest import mock
+
 import optax
 import torch
 
 import adamite
 import adamite.torch
+from adamite.torch.host import TorchHost
 from benchmarks.contenders import deepspeed, in_jax, in_numpy, in_torch, scikit_learn
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import NARROW, SHAPES
 from benchmarks.stream import stream
 from benchmarks.timing import Contender, race, report
 
@@ -28,6 +31,22 @@ def adamw():
             contenders["stream"] = stream(shapes)
         report(f"AdamW, {title}", race(contenders))
         del contenders
+
+
+def public():
+    """float32 AdamW, reading tensors through public attributes as on an unfamiliar torch."""
+    sizes = {
+        f"{count:,} x {size:,}": [(size,)] * count
+        for count, size in ((1, 10), (100, 37), (10_000, 101))
+    }
+    with mock.patch.object(TorchHost, "struct_layout", return_value=None):
+        for title, shapes in (SHAPES | sizes).items():
+            contenders = {
+                "adamite": in_torch(shapes, adamite.torch.AdamW),
+                "torch fused": in_torch(shapes, torch.optim.AdamW, fused=True),
+            }
+            report(f"AdamW without structs, {title}", race(contenders), counted=False)
+            del contenders
 
 
 def numpy():
@@ -115,7 +134,7 @@ def _embedding(optimizer_type, rows):
 
 
 def sparse():
-    """8,192 random rows of an embedding table."""
+    """8,192 random rows of an embedding table, and 1% of the elements of small tensors."""
     for rows in (1_000_000, 8_000_000):
         contenders = {
             "adamite": _embedding(adamite.torch.SparseAdam, rows),
@@ -123,6 +142,11 @@ def sparse():
         }
         report(f"SparseAdam, {rows:,} x 64", race(contenders))
         del contenders
+    contenders = {
+        name: in_torch(NARROW, module.SparseAdam, sparse=True)
+        for name, module in (("adamite", adamite.torch), ("torch", torch.optim))
+    }
+    report("SparseAdam, 96 small", race(contenders), counted=False)  # the grid counts it
 
 
 def formats():

@@ -21,8 +21,29 @@ def _stream(gradient, a, b, c):
             c[i] += g
 
 
-def stream(shapes, written=3):
-    """Reads one float32 array and rewrites `written` others, on torch's number of threads."""
+@numba.njit(nogil=True, fastmath=True)
+def _read(gradient, a, b, c):
+    total = np.float32(0)
+    for i in range(len(gradient)):
+        total += gradient[i] + a[i]
+        if b is not None:
+            total += b[i]
+        if c is not None:
+            total += c[i]
+    return total
+
+
+def _both(part, read_first):
+    if read_first:
+        _read(*(x if k < read_first else None for k, x in enumerate(part)))
+    _stream(*part)
+
+
+def stream(shapes, written=3, read_first=0):
+    """Reads one float32 array and rewrites `written` others, on torch's number of threads.
+
+    Before that, a pass of its own reads `read_first` of the arrays.
+    """
     threads = torch.get_num_threads()
     size = sum(map(prod, shapes)) // threads
     pool = ThreadPoolExecutor(threads)
@@ -32,8 +53,8 @@ def stream(shapes, written=3):
     ]
 
     def step():
-        others = [pool.submit(_stream, *part) for part in parts[1:]]
-        _stream(*parts[0])
+        others = [pool.submit(_both, part, read_first) for part in parts[1:]]
+        _both(parts[0], read_first)
         for other in others:
             other.result()
 

@@ -1,4 +1,4 @@
-"""Parameters of one shape are checked, planned and loaded in bulk. None may notice."""
+"""Like parameters are checked, planned and loaded in bulk. None may notice."""
 
 import weakref
 from unittest import mock
@@ -8,6 +8,7 @@ import torch
 from table import ONE_OF_EACH, TorchRun, assert_same, each, snapshot
 
 import adamite.torch
+from adamite.core.placement import Placer
 from adamite.core.state import FoundState
 
 STORAGE = pytest.mark.parametrize(
@@ -163,3 +164,84 @@ def test_a_bucket_of_odd_shapes_in_torchs_modes(shape, mode):
         run.opt.load_state_dict(run.save())
     run.step(ones, ones, ones)
     assert all(torch.allclose(p, -2e-3 * ones) for p in run.params)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize(
+    "storage", [{}, {"state_bits": 16, "ema_decay": 0.5}, {"state_bits": 8}], ids=str
+)
+def test_different_shapes_step_and_load_as_they_would_alone(fused, dtype, storage):
+    shapes = [(3,), (1,), (5000,), (40,), (2, 9), (9, 2), (70, 70), (1, 1), (4, 3)]
+
+    def resumed(params):
+        runs = [fused("Adam", params, **storage) for _ in "ab"]
+        runs[0].step(*(p.flip(0).clone() for p in params))
+        runs[1].opt.load_state_dict(runs[0].save())
+        for form in (torch.clone, lambda p: p.t().contiguous().t()):
+            runs[1].step(*(form(p.flip(0)) for p in params))
+        return runs[1]
+
+    start = [torch.randn(shape).to(dtype) for shape in shapes]
+    alone = [resumed([p.clone()]) for p in start]
+    assert_each_as_if_alone(resumed(start), alone)
+
+
+def test_many_shapes_are_checked_once(fused):
+    run = fused("Adam", [torch.zeros(2 + k) for k in range(50)])
+    with mock.patch.object(
+        FoundState, "check", autospec=True, side_effect=FoundState.check
+    ) as check:
+        run.step(*map(torch.ones_like, run.params))
+    assert check.call_count == 1
+
+
+@pytest.mark.parametrize("change", ["note", "limit", "data", "few"])
+def test_a_small_change_checks_only_its_own_rows(change):
+    run = TorchRun("Adam", [torch.zeros(8) for _ in range(300)], lr=1.0, max_grad_norm=1e3)
+    gradients = [torch.ones(8)] * 300
+    for _ in range(2):
+        run.step(*gradients)
+        run.state(7)["note"] = torch.ones(8)
+    plan = run.opt._stepper.plan
+    with mock.patch.object(Placer, "check", autospec=True, side_effect=Placer.check) as check:
+        for step in range(3):
+            if change == "note":
+                run.state(7)["note"] = torch.ones(8)
+            elif change == "limit":
+                run.opt.param_groups[0]["max_grad_norm"] += 1
+            elif change == "data":
+                run.params[7].data = run.params[7].data.clone()
+            run.step(
+                *(g if change != "few" or k in (7, step) else None for k, g in enumerate(gradients))
+            )
+    assert [call.args[1] for call in check.call_args_list] == [[7]] * 3 * (change == "data")
+    assert run.opt._stepper.plan is plan
+    assert run.params[7][0].item() == pytest.approx(-5, abs=1e-4)
+
+
+def test_a_few_gradients_among_many_are_all_found():
+    class Lazy(torch.Tensor):
+        grad = property(lambda _: torch.ones(1))
+
+    params = [torch.nn.Parameter(torch.zeros(1)) if k % 2 else torch.zeros(1) for k in range(600)]
+    opt = adamite.torch.SGD([*params, lazy := torch.zeros(1).as_subclass(Lazy)], lr=1.0)
+    for start in range(5):
+        for parameter in params[start::97]:
+            parameter.grad = torch.ones(1)
+        opt.step()
+        for parameter in params:
+            parameter.grad = None
+    assert [-int(p.item()) for p in params] == [int(k % 97 < 5) for k in range(600)]
+    assert lazy == -5
+
+
+def test_memory_that_an_idle_parameter_has_left_can_be_used_again():
+    memory = torch.zeros(8)
+    run = TorchRun("SGD", [memory[:4], torch.zeros(4), torch.zeros(4)], lr=1.0)
+    run.step(*[torch.ones(4)] * 3)
+    run.params[0].data = torch.zeros(4)
+    run.step(None, memory[:4], None)
+    run.params[2].data = memory[2:6]
+    run.step(None, None, torch.ones(4))
+    run.step(torch.ones(4), None, None)
+    assert [p.tolist() for p in run.params] == [[-1] * 4, [0] * 4, [-2, -2, -1, -1]]

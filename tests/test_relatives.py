@@ -1,11 +1,5 @@
 """Lamb, Lion and cautious steps, against the packages that define them."""
 
-import importlib
-import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, module_from_spec
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import lion_pytorch
@@ -17,17 +11,7 @@ from table import TorchRun, gradients, noise, relative_error
 from torch.testing import assert_close
 
 import adamite.optax
-
-
-def timm_optimizer(module, name):
-    """Without running timm's `__init__` files, which need torchvision."""
-    (folder,) = find_spec("timm").submodule_search_locations
-    packages = {}
-    for package in ("timm", "timm.optim"):
-        packages[package] = module_from_spec(ModuleSpec(package, None, is_package=True))
-        packages[package].__path__ = [folder + package.removeprefix("timm").replace(".", "/")]
-    with mock.patch.dict(sys.modules, packages):
-        return getattr(importlib.import_module(f"timm.optim.{module}"), name)
+from benchmarks.contenders import timm_optimizer
 
 
 def run_oracle(cls, start, stream, **options):

@@ -68,6 +68,7 @@ def test_every_kind_of_stage(make, lines, clip, transposed):
 def test_stages_in_compact_formats_and_through_a_checkpoint(make, lines, dtype, bits):
     start, stream = problem([(70, 67), (5,)], 6)
     start = [(x / 100).to(dtype) for x in start]
+    stream = jax.tree.map(lambda gradient: gradient + 1, stream)
     wanted = torch.tensor(expected(*as_numpy([start, stream]), lines)[0]) - start[0]
     runs = [make("Probe", [x.clone() for x in start], lines=lines, state_bits=bits) for _ in "ab"]
     for step, gradients in enumerate(stream):
@@ -78,7 +79,7 @@ def test_stages_in_compact_formats_and_through_a_checkpoint(make, lines, dtype, 
         for run in runs[: 1 + (step >= 3)]:
             run.step(*gradients)
     assert_same(*map(snapshot, runs))
-    assert relative_error(runs[0].params[0].double() - start[0], wanted) < 0.05
+    assert relative_error(runs[0].params[0].double() - start[0], wanted) < 0.03
 
 
 @LINES

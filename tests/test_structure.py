@@ -60,7 +60,8 @@ def test_imports_form_no_circle():
 UNFAMILIAR = {
     "free-threaded": "import sysconfig; sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1",
     "moved field": "import adamite.snapshots.layouts as l; l.INLINE_RANK, l.WRITEABLE = 4, 1 << 20",
-    "lost names": "import torch._dynamo; del torch._C._dispatch_keys, torch._C._len_torch_function_stack",
+    "lost names": "import torch._dynamo; del torch._C._dispatch_keys; "
+    "del torch._C._len_torch_function_stack",
 }
 
 

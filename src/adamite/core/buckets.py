@@ -20,6 +20,8 @@ from adamite.spec import Settings
 Tag = tuple[int, bool]
 """A number for a group's settings, and whether they call for parameters of one shape."""
 
+_TELLING = frozenset(("dim_order", "format_version", "residual"))
+
 
 def tags(groups: Sequence[Mapping[str, Any]], settings: Sequence[Settings]) -> list[Tag]:
     seen: dict[Hashable, Tag] = {}
@@ -39,10 +41,11 @@ def find(
     entries: Sequence[Entry],
     gradients: Sequence[Array] | None = None,
 ) -> list[list[int]]:
-    """The places of each bucket's members, in these sequences."""
+    """The places of each bucket's members, in these sequences. Without gradients, it is a load."""
     if len(parameters) == 1:
         return [[0]]
-    kind, buckets = host.kind, defaultdict(list)
+    kind, buckets = host.kind, defaultdict[Hashable, list[int]](list)
+    kind_of_state = host.kind_to_copy if gradients is None else kind
     rows = zip(tags, parameters, entries, gradients or repeat(None), strict=False)
     for place, (tag, parameter, entry, gradient) in enumerate(rows):
         if (own := kind(parameter, None)) is None:
@@ -54,8 +57,8 @@ def find(
             key.append(kind(gradient, shape) or place)
         for name, value in entry.items():
             # What is not a plain array has to be the same object.
-            key += name, kind(value, shape) or id(value)
-        if entry and _values_matter(host, entry):
+            key += name, kind_of_state(value, shape) or id(value)
+        if not _TELLING.isdisjoint(entry) and _values_matter(host, entry):
             key = [place]
         buckets[tuple(key)].append(place)
     return list(buckets.values())

@@ -163,15 +163,12 @@ def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Arr
         with np.errstate(all="ignore"):
             values = decode_slots(host, found.formats, stored, program.precision)
             values |= decode_slots(host, plain, stored, program.precision)
-        inside = (
-            host.cast(frame.position(found.parameter) < length, program.precision)
-            if initial
-            else None
-        )
         for name, value in initial.items():
-            values[name] = (
-                program.decode_weight(host, stored) if value == "weight" else inside * value
-            )  # type: ignore[operator]
+            if isinstance(value, str):
+                values[name] = program.decode_weight(host, stored)
+            else:
+                inside = frame.position(found.parameter) < length
+                values[name] = host.cast(inside, program.precision) * value
         yield start, length, frame, values
 
 

@@ -1,16 +1,16 @@
 """Lets a process fork only between steps, so that the child has whole state and no held lock."""
 
 import os
-from threading import Lock, RLock
+from threading import RLock
 from time import sleep
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from numba.core.compiler_lock import global_compiler_lock
 
-_locks: WeakSet[Any] = WeakSet()
-_registry = Lock()
+_locks: set[Any] = set()
 _held: list[Any] = []
+_forking = RLock()
 
 waiting = False
 """Whether a thread wants to fork."""
@@ -19,8 +19,7 @@ waiting = False
 def new_lock() -> Any:
     """A reentrant lock that a fork waits for."""
     lock = RLock()
-    with _registry:
-        _locks.add(lock)
+    _locks.add(ref(lock, _locks.discard))
     return lock
 
 
@@ -31,9 +30,9 @@ def give_way() -> None:
 
 def _before() -> None:
     global waiting
-    _registry.acquire()
+    _forking.acquire()
     waiting = True
-    for lock in (*_locks, global_compiler_lock):
+    for lock in filter(None, (*(each() for each in _locks.copy()), global_compiler_lock)):
         lock.acquire()
         _held.append(lock)
 
@@ -43,7 +42,7 @@ def _after() -> None:
     while _held:
         _held.pop().release()
     waiting = False
-    _registry.release()
+    _forking.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -36,7 +36,7 @@ class Shards(Protocol):
 class Host(ArrayOps):
     """Methods that take a `name` refuse bad input with an error that begins with it."""
 
-    array_type: ClassVar[type]
+    array_type: ClassVar[Any]
     attributes: ClassVar[Attributes]
 
     @abstractmethod
@@ -105,8 +105,12 @@ class Host(ArrayOps):
     def kind(self, x: Any, shape: Sequence[int] | None) -> Hashable:
         """Equal for sound, plain arrays that one check serves, and None for anything else.
 
-        Contiguous ones that have their parameter's `shape` are equal whatever that is.
+        Real, contiguous ones that have their parameter's `shape` are equal whatever that is.
         """
+
+    def kind_to_copy(self, x: Any, shape: Sequence[int]) -> Hashable:
+        """As `kind`, for an array that only the host's own operations will read."""
+        return self.kind(x, shape)
 
     @abstractmethod
     def sizes(self, arrays: Sequence[Array]) -> NDArray[np.int64]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import product
+from operator import add
+from typing import Literal
 
 import numpy as np
 
 from adamite.core.host import Host, Shards
 from adamite.engines.memory import Engine, Tables
-from adamite.engines.stages import Stages
+from adamite.engines.stages import Reduction, Stages
 from adamite.ops import Array
 
 
@@ -50,8 +53,8 @@ class StageRunner:
             for engine in engines:
                 engine.reduce(first, stage, scale, alone and first > 0)
             if not alone:
-                for is_max in (False, True):
-                    self._pool(engines, stage, is_max)
+                self._pool(engines, stage, "sum")
+                self._pool(engines, stage, "max")
             first = stage + 1
         for engine in engines:
             engine.finish(first, scale, alone and first > 0)
@@ -65,56 +68,53 @@ class StageRunner:
         if self._cut:
             engine.totals[...] = 0
 
-    def _pool(self, engines: Sequence[Engine], stage: int, is_max: bool) -> None:
-        host, shards, tables = self._host, self._shards, self._tables
-        columns = [
-            r.column for r in tables.overall if r.stage == stage and (r.op == "max") == is_max
-        ]
-        places = self._cut.get((stage, is_max), [])
-        lines = (
-            [x for e in engines for x in e.lines(stage) if (x.reduction.op == "max") == is_max]
-            if shards
-            else []
-        )
-        if not (columns or places or lines) or not (engines or shards):
+    def _pool(self, engines: Sequence[Engine], stage: int, op: Literal["sum", "max"]) -> None:
+        """Counts are pooled with the sums."""
+        host, shards = self._host, self._shards
+
+        def is_due(each: Reduction) -> bool:
+            return each.stage == stage and (each.op == "max") == (op == "max")
+
+        columns = [each.column for each in self._tables.overall if is_due(each)]
+        places = self._cut.get((stage, op == "max"), [])
+        lines = [line for e in engines for line in e.lines(stage) if is_due(line.reduction)]
+        if not (columns and engines) and not (shards and (columns or places or lines)):
             return
-        op, weights = "max" if is_max else "sum", None if is_max or not shards else shards.weights
-        tensors = [[host.wrap(x) for x in (e.parts, e.totals, e.overall)] for e in engines]
-        like = (
-            shards.like
-            if shards
-            else next((x for x, *_ in tensors if host.must_stay(x)), tensors[0][0])
-        )
-
-        def weighted(x: Array, rows: Array = slice(None)) -> Array:
-            x = host.to_device(x, like)
-            return x if weights is None else (x.T * weights[rows]).T
-
+        # A slice spares a device the indices. The columns between are computed, and left.
         span = slice(min(columns, default=0), max(columns, default=-1) + 1)
-        pieces = [
-            host.to_device(
-                host.reduce_dims(op, weighted(x[:, span]) if shards else x[:, span], (0,))[0], like
-            )
-            for x, *_ in tensors
-        ]  # type: ignore[arg-type]
+        overall = self._overall(engines, span, op)
         if shards:
-            pieces.append(host.table((span.stop - span.start,), like) + (-np.inf if is_max else 0))
-        overall = reduce(host.maximum if is_max else lambda a, b: a + b, pieces)
+            vectors = [overall, self._totals(engines, places, op, shards)]
+            overall, totals = shards.all_reduce(op == "max", vectors, lines)
+            for table in (host.wrap(engine.totals) for engine in engines if places):
+                table.reshape(-1)[places] = host.to_device(totals, table)
+        runs = (
+            [span] if len(columns) == span.stop - span.start else [slice(k, k + 1) for k in columns]
+        )
+        for engine, run in product(engines, runs):
+            host.wrap(engine.overall)[run] = overall[run.start - span.start : run.stop - span.start]
+
+    def _overall(self, engines: Sequence[Engine], span: slice, op: Literal["sum", "max"]) -> Array:
+        """This process's part of some reductions over all tensors."""
+        host, shards = self._host, self._shards
+        tables = [host.wrap(engine.parts)[:, span] for engine in engines]
         if shards:
-            totals = host.table((len(places),), like)
-            for _, x, _ in tensors if places else ():
-                totals = totals + host.to_device(x.reshape(-1)[places], like)
-            totals = (
-                weighted(totals[:, None], [place // tables.total_count for place in places])[:, 0]
-                if places
-                else totals
+            nothing = host.table((len(shards.weights), span.stop - span.start), shards.like)
+            tables = [host.to_device(table, shards.like) for table in tables]
+            tables = tables or [nothing - np.inf if op == "max" else nothing]
+            tables = (
+                [table * shards.weights[:, None] for table in tables] if op == "sum" else tables
             )
-            overall, totals = shards.all_reduce(is_max, [overall, totals], lines)
-        for _, own_totals, own_overall in tensors:
-            if len(columns) == span.stop - span.start:
-                own_overall[span] = overall
-            else:
-                for column in columns:
-                    own_overall[column] = overall[column - span.start]
-            if places:
-                own_totals.reshape(-1)[places] = host.to_device(totals, own_totals)
+        like = next(filter(host.must_stay, tables), tables[0])
+        vectors = (host.to_device(host.reduce_dims(op, table, (0,))[0], like) for table in tables)
+        return reduce(host.maximum if op == "max" else add, vectors)
+
+    def _totals(
+        self, engines: Sequence[Engine], places: list[int], op: str, shards: Shards
+    ) -> Array:
+        """This process's part of reductions over tensors that are cut."""
+        host, totals = self._host, self._host.table((len(places),), shards.like)
+        for engine in engines if places else ():
+            totals = totals + host.to_device(host.wrap(engine.totals).reshape(-1)[places], totals)
+        rows = [place // self._tables.total_count for place in places]
+        return totals * shards.weights[rows] if op == "sum" and places else totals

@@ -1,6 +1,7 @@
 """Checks and copies a checkpoint's state, for any front end. It changes nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from adamite.core import buckets, options
@@ -30,7 +31,8 @@ class Loader:
         host, roster, groups = self._host, self._roster, self._groups
         parameters = [roster.parameters[row] for row in rows]
 
-        def found_at(place: int) -> FoundState:
+        def found_at(places: Sequence[int], k: int) -> FoundState:
+            place = places[k]
             group = groups[rows[place]]
             given = (
                 parameters[place],
@@ -44,7 +46,7 @@ class Loader:
         for places in buckets.find(
             host, [self._tags[groups[row]] for row in rows], parameters, entries
         ):
-            first, alike = found_at(places[0]), [entries[place] for place in places]
+            first, alike = found_at(places, 0), [entries[place] for place in places]
             first.check()
             if impossible := first.first_impossible(alike):
                 raise ValueError(f"{roster.name(rows[places[impossible[0]]])}: {impossible[1]}")
@@ -57,9 +59,7 @@ class Loader:
                 alike[0].keys() - ours - owned,
                 [parameters[place] for place in places],
             )
-            made = buckets.converted(
-                first, weights, alike, owned, lambda k, at=places: found_at(at[k])
-            )  # type: ignore[misc]
+            made = buckets.converted(first, weights, alike, owned, partial(found_at, places))
             for place, weight, entry, new in zip(places, weights, alike, made, strict=True):
                 if foreign or new is entry:
                     new = {

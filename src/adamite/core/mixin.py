@@ -6,8 +6,6 @@ from inspect import signature
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from adamite.core import options
 from adamite.core.convert import portable
 from adamite.core.groups import Group, Roster, complete
@@ -90,22 +88,14 @@ class OptimizerMixin:
         settings, numbers = (plan and plan.steady_options(index, group)) or options.read(
             self.rule, group
         )
-        slots = {slot.name: entry.get(slot.name) for slot in settings.rule.slots}
-        if not all(host.is_wide_like(x, parameter) for x in slots.values()):
+        names = [slot.name for slot in settings.rule.slots]
+        if not all(host.is_wide_like(entry.get(name), parameter) for name in names):
             found = FoundState.of(host, parameter, name, group, settings, entry)
             found.check()
-            slots = portable(found)
-        s = SimpleNamespace(
-            **{slot.name: host.real(slots[slot.name]) for slot in settings.rule.slots}
-        )
-        with np.errstate(all="ignore"):
-            gain = settings.rule.gain(
-                host,
-                SimpleNamespace(**dict(zip(numbers, map(float, numbers.values()), strict=True))),
-                step,
-                s,
-            )
-        return host.as_parameter(gain, parameter)
+            entry = portable(found)
+        h = SimpleNamespace(**{name: float(numbers[name]) for name in settings.rule.numbers})
+        s = SimpleNamespace(**{name: host.real(entry[name]) for name in names})
+        return host.as_parameter(settings.rule.gain(host, h, step, s), parameter)
 
     def _locate(self, parameter: Array) -> tuple[int, str]:
         """A parameter's group and name, in constant time while the groups stay as they are."""

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from math import inf, nextafter
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from adamite.program import Decay, hyperparameters
 from adamite.rules import Rule
 from adamite.spec import Settings
 
+SomeRule = TypeVar("SomeRule", bound=Rule)
 StateBits = Literal[8, 16, 32] | None
 ResidualBits = Literal[0, 8, 16] | None
 
@@ -144,7 +145,7 @@ def read(
     return settings, numbers
 
 
-def with_caution(rule: Rule, cautious: object, cautious_decay: object) -> Rule:
+def with_caution(rule: SomeRule, cautious: object, cautious_decay: object) -> SomeRule:
     if not (cautious or cautious_decay):
         return rule
     if not rule.keeps_momentum:

@@ -95,11 +95,14 @@ class Placer:
             name = host.engine_for(
                 first.parameter, self._settings[self._groups[row]], first.program
             )
-            chosen = [[column[place] for place in places] for column in (rows, parameters, entries)]
-            sizes = np.array([first.view.size]) if len(places) == 1 else host.sizes(chosen[1])
-            addresses = self._addresses(views, chosen[1], chosen[2])
-            engine = EngineKey(0, name, first.view.device)
-            checked.append(Bucket(*chosen, first, engine, views, sizes, addresses))  # type: ignore[call-arg]
+            weights, alike = [parameters[k] for k in places], [entries[k] for k in places]
+            sizes = np.array([first.view.size]) if len(places) == 1 else host.sizes(weights)
+            addresses, engine = (
+                self._addresses(views, weights, alike),
+                EngineKey(0, name, first.view.device),
+            )
+            members = [rows[k] for k in places], weights, alike
+            checked.append(Bucket(*members, first, engine, views, sizes, addresses))
         return checked
 
     def _found(self, row: int, entry: Entry) -> FoundState:
@@ -147,7 +150,7 @@ class Placer:
         parts = []
         for turn in sorted({turns.get(row, 0) for row in bucket.rows}):
             places = [k for k, row in enumerate(bucket.rows) if turns.get(row, 0) == turn]
-            columns = {
+            columns: dict[str, Any] = {
                 name: [getattr(bucket, name)[k] for k in places]
                 for name in ("rows", "parameters", "entries")
             }
@@ -189,6 +192,9 @@ class Placer:
         bucket.views, bucket.addresses = views, self._addresses(views, bucket.parameters, entries)
         if bucket.engine.name != "array" and first.view.size and not bucket.addresses.all():
             raise RuntimeError(f"{first.name} or its state has no memory for a kernel to use")
+        for operand in program.state if (bucket.sizes != first.view.size).any() else ():
+            if (host.sizes([entry[operand.name] for entry in entries]) != bucket.sizes).any():
+                raise RuntimeError("the parameters or their state changed during a step")
 
         chosen, contiguous = (
             self._settings[self._groups[rows[0]]],

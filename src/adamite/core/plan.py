@@ -53,7 +53,7 @@ class Plan:
         tables = Tables.of(
             self.parameters, roster.group_of, sizes, numbers, values, stages, roster.group_of
         )
-        self._tables = tables
+        self._tables, self.absent = tables, tables.absent
         shards = host.shards(self.parameters) if tables.last_stage else None
         self._runner = StageRunner(host, tables, stages, shards)
         self._placer = Placer(host, roster, self._keys, settings)
@@ -63,6 +63,7 @@ class Plan:
         self._engines: dict[EngineKey, Engine] = {}
         self.engines: list[Engine] = []
         self._state_type: type | None = None
+        self._swept = False
 
     def _readable_containers(self) -> list[Any]:
         return [
@@ -74,18 +75,16 @@ class Plan:
         """Take up changed hyperparameters. False if the groups need another plan."""
         if len(groups) != len(self._watches):
             return False
-        changed = False
-        for watch, group in zip(self._watches, groups, strict=False):
-            if not watch.is_steady(group):
-                if not watch.refresh(group):
-                    return False
-                changed = True
-        return not changed or options.agree(groups)
+        if all(map(GroupWatch.is_steady, self._watches, groups)):
+            return True
+        pairs = zip(self._watches, groups, strict=True)
+        return all(w.is_steady(g) or w.refresh(g) for w, g in pairs) and options.agree(groups)
 
     def steady_options(self, index: int, group: Group) -> tuple[Settings, dict[str, Array]] | None:
         """What `options.read` would give for a group, if that is known."""
-        watches = self._watches[index : index + 1]
-        return next(((w.settings, w.values) for w in watches if w.is_steady(group)), None)
+        if index < len(self._watches) and (watch := self._watches[index]).is_steady(group):
+            return watch.settings, watch.values
+        return None
 
     def bind(self, state: State, gradients: list[Array]) -> list[Any] | None:
         """Check each row that has a gradient, and hand the gradients to the engines.
@@ -102,7 +101,7 @@ class Plan:
             return held
         if outcome == CHANGED:
             return None
-        stale, odd = self._snapshot.findings()
+        (stale, odd), self._swept = self._snapshot.findings(), False
         entries: dict[int, Any] = {}
         if stale:
             for row in odd:
@@ -113,9 +112,9 @@ class Plan:
         for row in odd:
             self._bind_gradient(row, gradients, entries, state)
         for engine in self.engines:
-            if (row := engine.check_entries()) is not None:
-                self._host.gradient(gradients[row], self.parameters[row], self.roster.name(row))
-                raise IndexError(f"{self.roster.name(row)}: its sparse gradient has a bad index")
+            if (bad := engine.check_entries()) is not None:
+                self._host.gradient(gradients[bad], self.parameters[bad], self.roster.name(bad))
+                raise IndexError(f"{self.roster.name(bad)}: its sparse gradient has a bad index")
         return held
 
     def _place(
@@ -139,7 +138,7 @@ class Plan:
             self._extents.add(bucket.rows, bucket.spans())
         self._extents.commit()
         for bucket, task in zip(checked, tasks, strict=True):
-            held += [[*entry.values()] for entry in bucket.entries]
+            held += [value for entry in bucket.entries for value in entry.values()]
             if not self._give(bucket, task, gradients):
                 unwatched.update(zip(bucket.rows, bucket.entries, strict=True))
         return unwatched
@@ -207,11 +206,8 @@ class Plan:
         self._snapshot.forget([row], state_too=False)
         gradient = gradients[row] = host.gradient(gradients[row], parameter, name)
         view = None if host.is_sparse(gradient) else host.view(gradient, f"the gradient of {name}")
-        if (
-            view
-            and view.address
-            and self._is_written(*(view.address + x for x in view.reach), gradients)
-        ):  # type: ignore[call-arg]
+        low, high = (view.address + x for x in view.reach) if view and view.address else (0, 0)
+        if self._is_written(low, high, gradients):
             gradient = gradients[row] = host.copy(gradient)
             view = host.view(gradient, name)
         if view and view.size and not view.address and key.name != "array":
@@ -230,14 +226,16 @@ class Plan:
     def _is_written(self, start: int, end: int, gradients: Sequence[Array]) -> bool:
         if not self._extents.touches(start, end):
             return False
-        # The memory may have been freed by a row that has had no gradient since.
-        self._drop([row for row in self._extents.owners(start, end) if gradients[row] is None])
-        self._extents.refresh()
+        if not self._swept:
+            # The memory may have been freed by a row that has had no gradient since.
+            self._drop([row for row in self._extents.owners(start, end) if gradients[row] is None])
+            self._extents.refresh()
+            self._swept = True  # once a step, as it takes time in proportion to all rows
         return self._extents.touches(start, end)
 
     def stepped(self) -> Sequence[Array]:
         """The parameters that have a gradient."""
-        if not self._tables.absent[0]:
+        if not self.absent[0]:
             return self.parameters
         return [self.parameters[row] for row in self._tables.present().tolist()]
 

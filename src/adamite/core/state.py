@@ -160,7 +160,7 @@ class FoundState:
             return {}
         whole = self.loading and (bool(self.formats) or "step" in entry)
         # Slots that an option adds may be missing, as a scheduler can turn momentum on.
-        needed = {slot.name for slot in type(rule)().slots} if whole else set()
+        needed = {slot.name for slot in rule.plainest().slots} if whole else set()
         for slot in rule.slots:
             format = self.formats.get(slot)
             if format and format.block > 1:

@@ -27,6 +27,11 @@ class Stepper:
         self.averaging = False
         self._alarm: SkipAlarm | None = None
 
+    @property
+    def absent(self) -> int:
+        """How many parameters had no gradient at the last step."""
+        return self.plan.absent[0] if self.plan else 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         counts = {"skipped_count": int(self.skipped_count), "taken": self.taken}
         return Stepper, (self.host, self.rule), counts

@@ -81,7 +81,7 @@ class Extents:
 
     def owners(self, start: int, end: int) -> Rows:
         hits = (self._spans[..., 0] < end) & (self._spans[..., 1] > start)
-        return hits.any(1).nonzero()[0].tolist()
+        return np.flatnonzero(hits.any(1)).tolist()
 
 
 def _sorted(spans: Spans) -> NDArray[np.int64]:

@@ -155,7 +155,7 @@ class Tables:
         )
 
     def present(self) -> NDArray[np.intp]:
-        return self.gradients.nonzero()[0]
+        return (self.gradients != 0).nonzero()[0]  # several times faster on booleans
 
 
 class Line(NamedTuple):

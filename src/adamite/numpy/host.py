@@ -37,7 +37,7 @@ def _of_gradient(x: Array) -> tuple[Any, int, int]:
 
 class NumpyHost(Host):
     array_type = np.ndarray
-    attributes = Attributes(_of_written, _of_gradient)
+    attributes = Attributes(_of_written, _of_written, _of_gradient)
 
     def struct_layout(self) -> Layout | None:
         return numpy_layout()
@@ -163,14 +163,20 @@ class NumpyHost(Host):
             raise ValueError(f"{name}: its sparse gradient has not one index for each dimension")
         addresses = address_of(indices), address_of(values)
         return Sparse(
-            *indices.shape, *addresses, values.nbytes, _name(values.dtype), (indices, values)
+            indices.shape[0],
+            indices.shape[1],
+            *addresses,
+            values.nbytes,
+            _name(values.dtype),
+            (indices, values),
         )
 
     def kind(self, x: Any, shape: Sequence[int] | None) -> Hashable:
         if type(x) is not np.ndarray or not x.size:
             return None
         own, flags = x.shape, x.flags
-        fit = own if x.size == 1 else True if own == shape or shape is None else (own, shape)
+        fit: Any = own == shape or shape is None
+        fit = (own, fit) if x.size == 1 or x.dtype.kind == "c" else fit or (own, shape)
         strides = None if flags.c_contiguous else (own, x.strides)
         return x.dtype, flags.writeable, fit, strides
 

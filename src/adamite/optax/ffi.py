@@ -115,9 +115,8 @@ class _Part(NamedTuple):
 def _step_whole(call: Any, programs: Sequence[Program], leaves: Sequence[Any]) -> list[Any]:
     gradients, weights, states = zip(*leaves, strict=True)
     parts = [_Part(program, weights[k].size, k) for k, program in enumerate(programs)]
-    return [
-        Result(*pair, {}) for pair in zip(*call(parts, gradients, weights, states), strict=True)
-    ]
+    stepped = zip(*call(parts, gradients, weights, states), strict=True)
+    return [Result(weight, state, {}) for weight, state in stepped]
 
 
 def _step_pieces(call: Any, program: Program, leaf: Leaf) -> Result:

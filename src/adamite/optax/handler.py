@@ -18,7 +18,7 @@ from adamite.engines.cpu.native import (
     struct,
     symbol,
 )
-from adamite.engines.cpu.worker import JOB
+from adamite.engines.cpu.tables import JOB
 
 MAJOR, MINOR = 0, 3
 REGISTRY = "adamite_xla_registry"

@@ -194,7 +194,7 @@ def run(
         {k: outcome.reports[k] for k in program.rule.shared},
     )
     return Result(
-        value, {k: new.get(k, old).astype(old.dtype) for k, old in kinds.state.items()}, shared
+        value, {k: jnp.astype(new.get(k, old), old.dtype) for k, old in kinds.state.items()}, shared
     )
 
 

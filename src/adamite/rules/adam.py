@@ -69,8 +69,8 @@ class Adam(Rule):
         return c.of_moment * (self.heeded(xp, s.exp_avg, g) / size)
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
-        m_hat, v_hat = s.exp_avg / (1 - h.beta1**t), s.exp_avg_sq / (1 - h.beta2**t)
-        return quotient(xp, m_hat, xp.sqrt(v_hat))
+        corrections = (1 - h.beta2**t) ** 0.5 / (1 - h.beta1**t)
+        return quotient(xp, s.exp_avg, xp.sqrt(s.exp_avg_sq)) * corrections
 
 
 @dataclass(frozen=True)

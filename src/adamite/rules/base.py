@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields, replace
+from math import inf
 from types import SimpleNamespace as Values
 from typing import Any, ClassVar, Literal, Self
 
@@ -49,6 +50,12 @@ class Rule(ABC):
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """The rule for a group of options, named as PyTorch names them."""
         return cls()
+
+    def plainest(self) -> Self:
+        """With each flag at its default. Its slots are those that every run has."""
+        return replace(
+            self, **{f.name: f.default for f in fields(self) if f.default is not MISSING}
+        )
 
     def check_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuse a constructor's arguments that make no sense together."""
@@ -112,4 +119,4 @@ def squarable(xp: Ops, c: Values, g: Array) -> Array:
 
 def quotient(xp: Ops, a: Array, b: Array) -> Array:
     """a / b, or zero where b is zero."""
-    return xp.where(b == 0, 0.0, a / xp.where(b == 0, 1.0, b))
+    return a / xp.where(b == 0, inf, b)

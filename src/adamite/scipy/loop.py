@@ -31,7 +31,7 @@ NEVER = -1.0
 """A tolerance that nothing meets."""
 
 _LOOP = struct(
-    "index size bounded path rates lower upper gradient weight "
+    "index size padded bounded path rates lower upper gradient weight "
     "numbers work job shared shared_count reports",
     floats="gtol xtol",
 )
@@ -76,6 +76,7 @@ class CompiledLoop:
         for name, array in self._arrays.items():
             self._record[name] = address_of(array)
         self._record["size"], self._record["job"] = size, self._engine.address
+        self._record["padded"] = padded
         self._record["work"] = compiled(worker.work).address
         self._record["shared"], self._record["shared_count"] = len(numbers) - shared, shared
         self._record["reports"] = 1 + settings.clips
@@ -141,7 +142,7 @@ def _iterate(address: int) -> int:
         return GOING
 
     numbers[0] = pointer(run.rates, np.float64)[run.index]
-    step_alone(run.work, run.job)
+    step_alone(run.work, run.job, run.padded)
     for k in range(run.shared_count):
         numbers[run.shared + k] = pointer(record(run.job, JOB, 0).uniforms, np.float64)[
             run.reports + k

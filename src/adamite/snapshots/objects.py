@@ -51,11 +51,6 @@ def list_item(items: int, index: int) -> int:
 
 
 @helper
-def is_dict(api: Any, item: int) -> bool:
-    return call(api.PyType_GetFlags, (word(item + TYPE),)) >> 29 & 1 != 0
-
-
-@helper
 def _is_plain(api: Any, item: int) -> bool:
     return bool((word(item + TYPE) == api.array_type) | (word(item + TYPE) == api.parameter_type))
 
@@ -71,10 +66,12 @@ def look_ahead(api: Any, items: int, index: int) -> None:
         if _is_plain(api, later):
             impl = word(later + api.to_impl)
             prefetch(impl + api.to_storage)
-            prefetch(impl + api.to_rank + 32)
-            prefetch(impl + api.to_rank + 8 * (HEADER_WORDS - 1))
+            for line in range(0, 8 * HEADER_WORDS, 56):
+                prefetch(impl + api.to_rank + line)
         if _is_plain(api, sooner):
-            prefetch(word(word(sooner + api.to_impl) + api.to_storage) + api.to_data + 16)
+            storage = word(word(sooner + api.to_impl) + api.to_storage)
+            prefetch(storage + api.to_data)
+            prefetch(storage + api.to_size)
 
 
 @helper

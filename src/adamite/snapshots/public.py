@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import is_
+from operator import call, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,10 @@ _NO_STATE: dict[Any, Any] = {}
 
 
 class Attributes(NamedTuple):
-    """A host's two ways to read an array. They may raise if it is not one."""
+    """A host's ways to read an array. They may raise if it is not one."""
 
     of_written: Callable[[Array], tuple[Any, ...]]  # all that says where its elements are
+    of_scalar: Callable[[Array], tuple[Any, ...]]  # the same, for one element
     of_gradient: Callable[[Array], tuple[Any, int, int]]  # its layout, address, and room past that
 
 
@@ -43,19 +44,19 @@ class PublicSnapshot(Snapshot):
         for now, before in zip(map(contents, containers), self._contents, strict=True):
             if len(now) != len(before) or not all(map(is_, now, before)):
                 return CHANGED
-        look, self._stale = self._attributes.of_written, []
+        self._stale = []
         rows = zip(gradients, self._tables.parameters, self._keys, self._states, strict=True)
         for row, (gradient, parameter, key, known) in enumerate(rows):
             if gradient is None:
                 continue
             try:
-                kind, names, watched, looks = known
+                kind, names, watched, readers, looks = known
                 entry = state.get(key, _NO_STATE)
-                held.append(arrays := [parameter, *compress(entry.values(), watched)])
+                held += (arrays := [parameter, *compress(entry.values(), watched)])
                 if (
                     (type(entry) is kind or not entry)
                     and [*entry] == names
-                    and [*map(look, arrays)] == looks
+                    and [*map(call, readers, arrays)] == looks
                 ):
                     continue
             except (AttributeError, RuntimeError, TypeError):
@@ -101,10 +102,17 @@ class PublicSnapshot(Snapshot):
         return self._stale, self._odd
 
     def remember(self, rows: Rows, entries: list[dict[Any, Any]], watched: Sequence[bool]) -> None:
-        look = self._attributes.of_written
+        of_written, of_scalar, _ = self._attributes
         for row, entry in zip(rows, entries, strict=True):
             arrays = self._tables.parameters[row], *compress(entry.values(), watched)
-            self._states[row] = type(entry), [*entry], watched, [*map(look, arrays)]
+            readers = [of_written if x.ndim or not arrays[0].ndim else of_scalar for x in arrays]
+            self._states[row] = (
+                type(entry),
+                [*entry],
+                watched,
+                readers,
+                [*map(call, readers, arrays)],
+            )
 
     def expect(self, rows: Rows, gradients: list[Array], low: int, highs: Any) -> None:
         for row, high in zip(rows, np.broadcast_to(highs, len(rows)).tolist(), strict=True):

@@ -10,8 +10,11 @@ from adamite.engines.cpu.native import (
     call,
     compiled,
     copy_bytes,
+    differ,
     helper,
+    larger,
     pointer,
+    prefetch,
     record,
     stack,
     struct,
@@ -31,7 +34,6 @@ from adamite.snapshots.objects import (
     OFFSET,
     describe,
     fields,
-    is_dict,
     list_item,
     list_size,
     look_ahead,
@@ -47,11 +49,17 @@ A row's state is its entry's type and keys, then a description of its weight and
 array, each after its length. A row's gradient is the layout that it should have.
 """
 
-_ROW = struct("known key_count watched position first count gradient_length itemsize low high")
-"""`position` is where the state's dict last had the entry. Its arrays are `held` from `first`."""
+_ROW = struct(
+    "known key_count watched position entry keys first count gradient_length itemsize low high"
+)
+"""`position` is where the state's dict last had the entry. Its arrays are `held` from `first`.
+
+`entry` and `keys` are where the entry and its table last were. They are only prefetched.
+"""
 
 _WORD_OF = {name: k for k, name in enumerate(_SNAPSHOT.names or ())}
-_MOST_KEYS = 63
+_MOST_KEYS, _AHEAD = 63, 8
+_DICT_FLAG = 1 << 29
 _LONGEST_BYTES = 8 * LONGEST
 
 
@@ -103,8 +111,9 @@ class StructSnapshot(Snapshot):
     def remember(self, rows: Rows, entries: list[dict[Any, Any]], watched: Sequence[bool]) -> None:
         if len(watched) > _MOST_KEYS:
             return
-        for row, entry in zip(rows, entries, strict=True):
-            self._names[row] = [*entry]
+        names = {id(key): key for entry in entries for key in entry}
+        for row in rows:
+            self._names[row] = names
         indices, mask = np.array(rows), sum(flag << k for k, flag in enumerate(watched))
         note = compiled(_note).call_holding_gil
         while width := note(self._address, address_of(indices), len(rows), id(entries), mask):
@@ -114,9 +123,10 @@ class StructSnapshot(Snapshot):
         indices, note, columns = np.array(rows), compiled(_note).call_holding_gil, self._columns
         columns["itemsize"][indices], columns["low"][indices] = gradients[rows[0]].itemsize, low
         columns["high"][indices] = highs
+        first = gradients[rows[0]]
+        kinds = type(first), [gradients[row].dtype for row in rows], getattr(first, "_spec", None)
         for row in rows:
-            gradient = gradients[row]
-            self._kinds[row] = type(gradient), gradient.dtype, getattr(gradient, "_spec", None)
+            self._kinds[row] = kinds
         while width := note(self._address, address_of(indices), len(rows), id(gradients), -1):
             self._gradients = self._widened("gradient", self._gradients, width)
 
@@ -133,7 +143,8 @@ class StructSnapshot(Snapshot):
 
 
 @helper
-def _differ(a: int, b: int, length: int) -> bool:
+def _unlike(a: int, b: int, length: int) -> bool:
+    """For a few words, this is quicker than a call of `differ`."""
     offset = 0
     while offset < 8 * length and word(a + offset) == word(b + offset):
         offset += 8
@@ -143,13 +154,13 @@ def _differ(a: int, b: int, length: int) -> bool:
 @helper
 def _has_changed(api: Any, container: int, before: int) -> bool:
     cursor, count = stack(24), list_size(before)
-    if not is_dict(api, container):
-        return list_size(container) != count or _differ(
-            word(container + TYPE + 16), word(before + TYPE + 16), count
+    if call(api.PyType_GetFlags, (word(container + TYPE),)) & _DICT_FLAG == 0:
+        return list_size(container) != count or differ(
+            word(container + TYPE + 16), word(before + TYPE + 16), 8 * count
         )
     pointer(cursor, np.int64)[0] = index = 0
     while np.int32(call(api.PyDict_Next, (container, cursor, cursor + 8, cursor + 16))):
-        if index == count or _differ(cursor + 8, word(before + TYPE + 16) + 8 * index, np.int64(2)):
+        if index == count or differ(cursor + 8, word(before + TYPE + 16) + 8 * index, 16):
             return True
         index += 2
     return index != count
@@ -177,6 +188,7 @@ def _collect(api: Any, row: Any, entry: int, known: int, held: int) -> bool:
     if entry == 0 or word(entry + TYPE) != word(known):
         return bool(entry == 0 and row.key_count == 0)
     place, index = stack(24), 0
+    row.entry, row.keys = entry, word(entry + TYPE + 24)
     pointer(place, np.int64)[0] = 0
     while np.int32(call(api.PyDict_Next, (entry, place, place + 8, place + 16))):
         if index == row.key_count or word(place + 8) != word(known + 8 + 8 * index):
@@ -207,9 +219,8 @@ def _gradient_address(api: Any, index: int, described: int, length: int) -> int:
     row, words = record(api.rows, _ROW, index), pointer(described, np.int64)
     if length == 0 or length != row.gradient_length:
         return 0
-    if _differ(
-        described + 8 * LAYOUT, api.gradients + 8 * index * api.gradient_words, length - LAYOUT
-    ):
+    wanted = api.gradients + 8 * index * api.gradient_words
+    if _unlike(described + 8 * LAYOUT, wanted, length - LAYOUT):
         return 0
     if row.high == row.low:
         return 1  # an empty array needs no memory
@@ -228,11 +239,8 @@ def _gradient_address(api: Any, index: int, described: int, length: int) -> int:
 
 def _check(address: int, held: int) -> int:
     api, described = record(address, _SNAPSHOT, 0), stack(_LONGEST_BYTES)
-    state, gradients, guess = (
-        list_item(held, np.int64(0)),
-        list_item(held, np.int64(1)),
-        np.int64(0),
-    )
+    state, gradients = list_item(held, np.int64(0)), list_item(held, np.int64(1))
+    guess = np.int64(0)
     count = list_size(api.parameters)
     if list_size(gradients) != count:
         return CHANGED
@@ -242,6 +250,12 @@ def _check(address: int, held: int) -> int:
     for index in range(count * api.with_state):
         row = record(api.rows, _ROW, index)
         if list_item(gradients, index) != api.none and row.known != 0:
+            if index + _AHEAD < count:
+                later = record(api.rows, _ROW, index + _AHEAD)
+                prefetch(later.entry)
+                prefetch(later.keys + 32)
+                prefetch(later.keys + 96)
+                prefetch(api.states + 8 * (index + _AHEAD) * api.state_words)
             entry = _find_entry(api, row, state, list_item(api.keys, index), guess)
             guess, row.first = row.position + 1, list_size(held)
             failed = np.int32(call(api.PyList_Append, (held, list_item(api.parameters, index))))
@@ -267,10 +281,12 @@ def _check(address: int, held: int) -> int:
             )
             if k == arrays:
                 place = _gradient_address(api, index, described, length)
-            elif length != word(known) or _differ(described, known + 8, length):
+            elif length != word(known) or _unlike(described, known + 8, length):
                 row.known = arrays = 0
             else:
                 look_ahead(api, held, row.first + k)
+                prefetch(known + 2048)
+                prefetch(known + 2048 + 64)
             known, k = known + 8 + 8 * length, k + 1 + (row.known == 0)
         addresses[index] = place
         if api.with_state != 0 and row.known == 0:
@@ -293,7 +309,7 @@ def _note(address: int, rows: int, count: int, items: int, watched: int) -> int:
         if watched < 0:
             length = describe(api, list_item(items, index), described)
             if length - LAYOUT > api.gradient_words:
-                lacking = max(lacking, length - LAYOUT)
+                lacking = larger(lacking, length - LAYOUT)
             elif length > 0:
                 copy_bytes(
                     api.gradients + 8 * index * api.gradient_words,
@@ -328,7 +344,7 @@ def _note(address: int, rows: int, count: int, items: int, watched: int) -> int:
                 if 1 + key < api.state_words:
                     words[1 + key] = word(cursor + 8)
         if used > api.state_words:
-            lacking = max(lacking, used)
+            lacking = larger(lacking, used)
         else:
             words[0], row.known = word(entry + TYPE), readable
     return lacking

@@ -17,7 +17,7 @@ from adamite.core.groups import Member, Roster
 from adamite.core.mixin import OptimizerMixin
 from adamite.core.plan import Plan
 from adamite.core.stepper import Stepper
-from adamite.torch import checkpoint, partitions, sharded, sparse_weights
+from adamite.torch import absent, checkpoint, partitions, sharded, sparse_weights
 from adamite.torch.backward import StepInBackward
 from adamite.torch.host import HOST
 from adamite.torch.internals import (
@@ -104,6 +104,8 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
     def _gradients_of(self, parameters: list[Tensor]) -> list[Tensor | None]:
         if self._sparse_weights:
             return [None if sparse_weights.is_sparse(p) else p.grad for p in parameters]
+        if len(parameters) > absent.WORTH_IT and self._stepper.absent > absent.WORTH_IT:
+            return absent.few_gradients_of(parameters)
         return [parameter.grad for parameter in parameters]
 
     def step_in_backward(self, micro_batches: int = 1) -> StepInBackward:

@@ -41,7 +41,7 @@ def load(optimizer: OptimizerMixin, state_dict: Mapping[str, Any]) -> None:
     pairs = zip(optimizer.param_groups, saved_groups, strict=True)
     groups = [_merged(optimizer, index, *pair) for index, pair in enumerate(pairs)]
     for index, group in enumerate(saved_groups):
-        entry = next(filter(None, map(saved_state.get, group["params"])), {})
+        entry: Entry = next(filter(None, map(saved_state.get, group["params"])), {})
         _check_rule(optimizer, index, group, entry.keys())
     roster, ids = Roster(groups), _saved_ids(groups, saved_groups)
     loader = Loader(HOST, optimizer.rule, roster, optimizer.state)
@@ -111,10 +111,15 @@ def _check_rule(optimizer: OptimizerMixin, index: int, saved: Group, keys: Set[s
     own = optimizer.defaults.keys() - options.OWN
     if "update_rule" in saved or own ^ saved.keys() <= {"params", "initial_lr", *options.OWN}:
         return
-    family = {cls: _option_names(cls) for cls in optimizer.family.values()}
+    classes: Any = (
+        cls for cls in optimizer.family.values() if cls.__module__.startswith("adamite.")
+    )
+    family = {cls: _option_names(cls) for cls in classes}
     given = saved.keys() & frozenset().union(*family.values())
     foreign = given - own - {*options.EXECUTION, "maximize", "decoupled_weight_decay"}
-    ours = {slot.name: slot for slot in optimizer.rule().slots}
+    ours = {
+        slot.name: slot for slot in optimizer.rule.from_options(optimizer.defaults).plainest().slots
+    }
     for cls, names in family.items() if given != own else ():
         slots = cls.rule().slots
         likely = (given == names or (foreign and given <= names)) and all(

@@ -22,33 +22,26 @@ from adamite.ops import FLOATS, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout
 from adamite.spec import Dims, Settings
-from adamite.torch import sharded, structs
-from adamite.torch.attributes import ATTRIBUTES, PLAIN, kind
+from adamite.torch import entries, sharded, structs
+from adamite.torch.attributes import (
+    ATTRIBUTES,
+    has_memory,
+    is_opaque,
+    is_within_storage,
+    kind,
+    kind_to_copy,
+)
 from adamite.torch.internals import is_intercepted
 from adamite.torch.ops import TorchOps, has_float64, real_name
+from adamite.torch.sharded import PLAIN
 
-_WIDE = torch.float32, torch.float64
 _WORTH_JOINING = 2**20  # elements, in tensors for which one call each would cost more
-
-
-def _has_memory(x: Tensor) -> bool:
-    """Whether the tensor's values are simply the bytes that its strides point at."""
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not (x.is_cpu or x.is_cuda):
-        return False
-    return torch._C._has_storage(x) and not torch._is_functional_tensor(x)
-
-
-def _is_opaque(x: Tensor) -> bool:
-    """Whether a tensor may offer only elementwise arithmetic. A fake one offers everything."""
-    x = sharded.local(x)
-    wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return (wrapper and not hasattr(x, "fake_mode")) or x.layout != torch.strided
 
 
 def _usable(new: Tensor, parameter: Tensor) -> Tensor:
     if (
-        not _has_memory(new)
-        and _has_memory(sharded.local(parameter))
+        not has_memory(new)
+        and has_memory(sharded.local(parameter))
         and new.device == parameter.device
     ):
         raise RuntimeError(
@@ -58,36 +51,18 @@ def _usable(new: Tensor, parameter: Tensor) -> Tensor:
     return new
 
 
-def _is_packed(*arrays: Tensor) -> bool:
-    """Whether they are contiguous, and within their storage."""
-    return all(
-        x.is_contiguous()
-        and x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
-        for x in arrays
-    )
-
-
-def _is_unusual(gradient: Tensor, parameter: Tensor) -> bool:
-    """Whether a sparse gradient needs more than its values widened."""
-    alike = (
-        gradient.dtype == parameter.dtype and gradient.shape == parameter.shape and gradient.is_cpu
-    )
-    return not (alike and _is_packed(gradient._indices(), gradient._values()))
-
-
 @lru_cache(maxsize=4096)
-def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[tuple[Dims, Dims, str], int]:
-    """A view's shape, strides and dtype, and how many bytes it spans."""
+def _geometry(shape: Dims, strides: Dims, dtype: torch.dtype) -> tuple[Dims, Dims, str]:
+    """A view's shape, strides and dtype."""
     shape, strides = tuple(shape), tuple(dtype.itemsize * stride for stride in strides)
-    span = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if dtype.is_complex:
         shape, strides = (*shape, 2), (*strides, dtype.itemsize // 2)
-    return (shape, strides, real_name(dtype)), span * (0 not in shape)
+    return shape, strides, real_name(dtype)
 
 
 def _on_huge_pages(arrays: list[Tensor]) -> list[Tensor]:
     for x in arrays:
-        if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _has_memory(x):
+        if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and has_memory(x):
             prefer_huge_pages(x.data_ptr(), x.nbytes)
     return arrays
 
@@ -104,7 +79,7 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 class TorchHost(TorchOps, Host):
     array_type = Tensor
     attributes = ATTRIBUTES
-    kind = staticmethod(kind)  # type: ignore[assignment]
+    kind, kind_to_copy = staticmethod(kind), staticmethod(kind_to_copy)
 
     def struct_layout(self) -> Layout | None:
         return structs.layout()
@@ -148,7 +123,7 @@ class TorchHost(TorchOps, Host):
             if gradient.is_conj() or gradient.is_neg():
                 gradient = gradient.resolve_conj().resolve_neg()
             self.view(gradient, f"the gradient of {name}")
-            if _is_opaque(gradient) and _has_memory(parameter):
+            if is_opaque(gradient) and has_memory(parameter):
                 gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(
                     gradient.detach()
                 )
@@ -170,11 +145,11 @@ class TorchHost(TorchOps, Host):
             raise TypeError(f"{name} must be a dense tensor, not {x.layout}")
         if x.is_conj() or x.is_neg():
             raise ValueError(f"{name} is a lazily conjugated or negated view. Resolve it first")
-        geometry, span = _geometry(x.shape, x.stride(), x.dtype)
+        geometry = _geometry(x.shape, x.stride(), x.dtype)
         device = "cpu" if x.is_cpu else str(x.device)
-        if not _has_memory(x):
+        if not has_memory(x):
             return View(0, *geometry, device)
-        if span and x.storage_offset() * x.itemsize + span > x.untyped_storage().nbytes():
+        if not is_within_storage(x):
             raise ValueError(
                 f"{name} reaches past the end of its storage, which was freed or shrunk"
             )
@@ -184,38 +159,16 @@ class TorchHost(TorchOps, Host):
         return bool(gradient.is_sparse)
 
     def sparse(self, gradient: Array, parameter: Array, name: str) -> Sparse:
-        indices, values, shape = gradient._indices(), gradient._values(), parameter.shape
-        usual = values.dtype in _WIDE and not parameter.is_complex() and not values.is_neg()
-        if not (
-            usual and gradient.shape == shape and values.is_cpu and _is_packed(indices, values)
-        ):
-            gradient = (
-                self.gradient(gradient, parameter, name)
-                if _is_unusual(gradient, parameter)
-                else gradient
-            )
-            indices, values = gradient._indices().contiguous(), gradient._values().detach()
-            values = self.real(values.resolve_conj().resolve_neg())
-            values = (values if values.dtype in _WIDE else values.float()).contiguous()
-        leading, count = indices.shape
-        if values.shape[: values.dim() - parameter.is_complex()] != (
-            count,
-            *shape[leading:],
-        ) or leading > len(shape):
-            raise ValueError(
-                f"{name}: its sparse gradient has not one run of values for each index"
-            )
-        addresses = indices.data_ptr(), values.data_ptr()
-        return Sparse(
-            leading, count, *addresses, values.nbytes, real_name(values.dtype), (indices, values)
-        )
+        if not entries.is_usual(gradient, parameter):
+            gradient = self.gradient(gradient, parameter, name)
+        return entries.of(gradient, parameter, name)
 
     def zeros(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
         x = self.empty(shape, dtype, order, like)
-        return x if _is_opaque(x) else x.zero_()
+        return x if is_opaque(x) else x.zero_()
 
     def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        if _is_opaque(like) and not like.is_complex():
+        if is_opaque(like) and not like.is_complex():
             # A subclass decides what its state is, as it does under torch.optim.
             return torch.zeros_like(sharded.local(like), dtype=getattr(torch, dtype))
         x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
@@ -256,7 +209,7 @@ class TorchHost(TorchOps, Host):
         if not isinstance(value, Tensor) or value.numel() != 1:
             return None
         placed = value.device == parameter.device if has_float64(parameter) else value.is_cpu
-        usable = placed and (_has_memory(value) or not _has_memory(sharded.local(parameter)))
+        usable = placed and (has_memory(value) or not has_memory(sharded.local(parameter)))
         return self.dtype(value) if usable and not value.is_complex() else None
 
     def integers(self, values: Sequence[int]) -> Array:
@@ -265,7 +218,7 @@ class TorchHost(TorchOps, Host):
     def any_negative(self, arrays: Sequence[Array]) -> bool:
         if (
             not self.can_fetch(arrays[0])
-            or _is_opaque(arrays[0])
+            or is_opaque(arrays[0])
             or not self.real(arrays[0]).numel()
         ):
             return False
@@ -303,7 +256,7 @@ class TorchHost(TorchOps, Host):
         distributed = sharded.is_distributed(parameter)
         if settings.differentiable and distributed:
             raise ValueError("differentiable=True does not work on DTensors")
-        if settings.differentiable or is_intercepted() or not _has_memory(sharded.local(parameter)):
+        if settings.differentiable or is_intercepted() or not has_memory(sharded.local(parameter)):
             return "array"
         if distributed and stages_of(program, True).lines:
             return "array"  # only its lines are tensors that ranks can pool
@@ -326,16 +279,16 @@ class TorchHost(TorchOps, Host):
         return sharded.to_dtensor(x, parameter) if sharded.is_distributed(parameter) else x
 
     def keeps_blocks_whole(self, parameter: Array) -> bool:
-        if _is_opaque(parameter):
+        if is_opaque(parameter):
             return False
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
     def check_placement(self, x: Array, parameter: Array, name: str) -> None:
-        if type(x) is Tensor and type(parameter) in (Tensor, torch.nn.Parameter) and _has_memory(x):
+        if type(x) is Tensor and type(parameter) in PLAIN and has_memory(x):
             return
         sharded.check_placement(x, parameter, name)
         # A subclass with no memory of its own has no address for a kernel to use.
-        if not _has_memory(sharded.local(x)) and _has_memory(sharded.local(parameter)):
+        if not has_memory(sharded.local(x)) and has_memory(sharded.local(parameter)):
             raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")
 
     def shards(self, parameters: Sequence[Array]) -> Shards | None:

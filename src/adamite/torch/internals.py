@@ -5,8 +5,6 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-import torch
-
 
 def _private(module: str, name: str, otherwise: Any) -> Any:
     try:
@@ -29,7 +27,7 @@ _dispatch_modes = _private("torch", "_C._len_torch_dispatch_stack", _yes)
 _function_modes = _private("torch", "_C._len_torch_function_stack", _yes)
 _transformed = _private("torch", "_C._are_functorch_transforms_active", _yes)
 _proxy_mode = _private("torch.fx.experimental.proxy_tensor", "get_proxy_mode", _yes)
-_tracing = _private("torch", "_C._is_tracing", torch.jit.is_tracing)
+_tracing = _private("torch", "_C._is_tracing", _yes)
 
 
 def is_intercepted() -> bool:

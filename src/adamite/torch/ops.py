@@ -31,6 +31,8 @@ class TorchOps(ArrayOps):
         return torch.sqrt(x)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
+        if type(a) is float and type(b) is Tensor and b.ndim and condition.shape == b.shape:
+            return b.masked_fill(condition, a)  # it need not first make a tensor of `a`
         return torch.where(condition, a, b)
 
     def cast(self, x: Array, dtype: str) -> Array:

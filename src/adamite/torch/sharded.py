@@ -14,6 +14,8 @@ from adamite.engines.frame import reduced_dims
 from adamite.engines.memory import Line
 from adamite.ops import scale_shape
 
+PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def dtensor_type() -> Any:
     """None until something has imported it, which is slow."""
@@ -21,7 +23,7 @@ def dtensor_type() -> Any:
 
 
 def is_distributed(x: object) -> bool:
-    return type(x) is not Tensor and isinstance(x, dtensor_type() or ())
+    return type(x) not in PLAIN and isinstance(x, dtensor_type() or ())
 
 
 def several_ranks() -> bool:

@@ -52,7 +52,8 @@ class CpuEngine(Engine):
         self._last_stage = tables.last_stage
 
         self._common = np.ones(1 + len(tables.overall))
-        self.overall, self._scale = self._common[1:], self._common.data
+        self.overall = self._common[1:]
+        self._scale: Any = self._common.data
         self._words = self._job.view(np.int64).data
         self._set(threads=1, row_count=count, rows=address_of(self._rows))
         self._set(gradients=address_of(tables.gradients), common=address_of(self._common))
@@ -92,7 +93,7 @@ class CpuEngine(Engine):
         if width > self._addresses.shape[1]:
             wider = np.zeros((len(self._rows), width), np.int64)
             wider[:, : self._addresses.shape[1]] = self._addresses
-            self._addresses, _ = self._table("address", wider), self._addresses
+            self._addresses = self._table("address", wider)
         if stages.uniform_count > self._uniforms.shape[1]:
             self._uniforms = self._table(
                 "uniform", np.zeros((len(self._rows), stages.uniform_count))
@@ -148,7 +149,8 @@ class CpuEngine(Engine):
         if not self._entries:
             return None
         bad, scratch = entries.sort(self._entries, address_of(self._tables.gradients))
-        self._entries, _ = [], self._held.append(scratch)
+        self._held.append(scratch)
+        self._entries = []
         return bad
 
     def _use(self, rows: Rows, program: Program, layout: tiles.Layout | None) -> None:
@@ -233,6 +235,9 @@ class CpuEngine(Engine):
         items["row"] = rows = np.arange(len(sizes)).repeat(counts)
         places = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
         items["stage"], chunk = np.divmod(places, chunks[rows])
+        if self._tables.total_count:
+            # A stage starts where the last one ended, as that much of the tensor is still in cache.
+            chunk = np.where(items["stage"] & 1, chunks[rows] - 1 - chunk, chunk)
         items["chunk"], items["first"] = firsts[rows] + chunk, chunk * lengths[rows]
         items["count"] = count = np.minimum(lengths[rows], sizes[rows] - items["first"])
 

@@ -116,8 +116,8 @@ def offset_of(record_type: Any, field: str) -> int:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # quicker, where it works
+    try:  # the quicker way needs a contiguous, writable array
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 
@@ -216,6 +216,36 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def differ(_: Any, a: Any, b: Any, size: Any) -> Any:
+    """Whether two runs of bytes do."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [BYTES, BYTES, WORD])
+        compare = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        order = builder.call(
+            compare, [*(builder.inttoptr(arg, BYTES) for arg in args[:2]), args[2]]
+        )
+        return builder.icmp_signed("!=", order, order.type(0))
+
+    return types.boolean(types.int64, types.int64, types.int64), build
+
+
+def _extreme(name: str) -> Any:
+    @intrinsic
+    def extreme(_: Any, a: Any, b: Any) -> Any:
+        def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            return call_llvm(builder, f"{name}.i64", WORD, args)
+
+        return types.int64(types.int64, types.int64), build
+
+    return extreme
+
+
+smaller, larger = _extreme("smin"), _extreme("smax")
+"""For integers. `min` and `max` would each cost a compilation of their own."""
 
 
 @intrinsic

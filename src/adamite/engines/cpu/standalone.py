@@ -9,7 +9,7 @@ from adamite.engines.cpu import kernels
 from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.loops import LANES
 from adamite.engines.cpu.native import call, helper, record
-from adamite.engines.cpu.tables import JOB, PROGRAM, ROW
+from adamite.engines.cpu.tables import JOB, PROGRAM, ROW, prepare, run_chunk
 from adamite.engines.memory import Tables, Task, View
 from adamite.program import Program
 
@@ -38,10 +38,15 @@ def engine_on(
 
 
 @helper
-def step_alone(work: int, address: int) -> None:
+def step_alone(work: int, address: int, size: int) -> None:
     """A whole step of one tensor's job on this thread, by calls of `worker.work`."""
     job = record(address, JOB, 0)
     last = record(record(job.rows, ROW, 0).program, PROGRAM, 0).last_stage
+    if last == 0 and job.ticket != 0:
+        # After its first run, nothing is left of such a job but the two kernels.
+        prepare(job, np.int64(0), last)
+        run_chunk(job, np.int64(0), last, np.int64(0), size, np.int64(0))
+        return
     for stage in range(last + 1):
         job.ticket = job.ready = job.ordered = 0
         job.first_stage = job.last_stage = stage

@@ -9,10 +9,12 @@ from adamite.engines.cpu.native import (
     copy_bytes,
     fetch_add,
     helper,
+    larger,
     offset_of,
     pointer,
     prefetch,
     record,
+    smaller,
     stack,
     word,
 )
@@ -28,7 +30,7 @@ _READY, _CLAIMED, _FRONT = (offset_of(JOB, name) for name in ("ready", "claimed"
 def _begin(job: Any) -> None:
     """Take up the gradients' addresses, and prepare each row's first stage."""
     before = pointer(stack(_SCALAR_BYTES), np.int64)
-    last, job.first_row = np.int64(-1), -1
+    last = job.first_row = -1
     for index in range(job.row_count):
         if not is_present(job, index):
             continue
@@ -36,13 +38,13 @@ def _begin(job: Any) -> None:
         program = record(row.program, PROGRAM, 0)
         cells = pointer(job.addresses + index * job.address_bytes, np.int64)
         cells[program.scalar_count] = pointer(job.gradients, np.int64)[index]
-        row.done, row.ready = 0, min(job.first_stage, program.last_stage)
+        row.done, row.ready = 0, smaller(job.first_stage, program.last_stage)
         if row.ready == program.last_stage and job.finishing == 0:
             continue
         if index + _ROWS_AHEAD < job.row_count:
             prefetch(word(job.addresses + (index + _ROWS_AHEAD) * job.address_bytes))
         # Neighbours are mostly at the same step, and can share the powers that it takes.
-        other = record(job.rows, ROW, max(last, 0))
+        other = record(job.rows, ROW, larger(last, 0))
         same = (last >= 0) & (row.program == other.program) & (row.numbers == other.numbers)
         count = program.scalar_count if program.alone == 0 else 0
         for k in range(count):
@@ -78,7 +80,7 @@ def _run_items(job: Any, address: int, start: int, stop: int) -> None:
             # A small tensor is over before the hardware has noticed a stream.
             following = job.addresses + (item.row + 1) * job.address_bytes
             for k in range(
-                min(program.operand_count, (job.address_bytes >> 3) - program.scalar_count)
+                smaller(program.operand_count, (job.address_bytes >> 3) - program.scalar_count)
             ):
                 for line in range(0, 512, 64):
                     prefetch(word(following + 8 * (program.scalar_count + k)) + line)
@@ -108,8 +110,8 @@ def work(address: int) -> int:
     shares, from_back = pointer(job.shares, np.int64), ticket & 1 & ~job.ordered
     while True:
         # Long runs keep a thread's prefetches its own, and short last ones even out the finish.
-        count = max((job.share_count - job.claimed) // (4 * job.threads) * (1 - job.ordered), 1)
-        count = min(count, job.share_count - fetch_add(address + _CLAIMED, count))
+        count = larger((job.share_count - job.claimed) // (4 * job.threads) * (1 - job.ordered), 1)
+        count = smaller(count, job.share_count - fetch_add(address + _CLAIMED, count))
         if count <= 0:
             return 0
         first = fetch_add(address + _FRONT + 8 * from_back, count)
