@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
+from table import noise
 
 import adamite
 import adamite.torch
@@ -81,3 +82,21 @@ def expected(start, stream, lines=True, max_grad_norm=np.inf):
         for k, u in updates.items():
             weights[k] = weights[k] - 0.1 * reach * u / peaks[k] / (1 + abs(u * reach).mean())
     return [w.reshape(np.shape(x)) for w, x in zip(weights, start, strict=True)]
+
+
+def problem(shapes=((7, 45), (3, 5, 4), (33,), (), (70, 67)), steps=4, gaps=True):
+    start = [noise(shape, 1, seed)[0].double() for seed, shape in enumerate(shapes)]
+    stream = [
+        [
+            None if gaps and (k + t) % 4 == 3 else noise(shape, 1, 10 * t + k)[0].double()
+            for k, shape in enumerate(shapes)
+        ]
+        for t in range(1, 1 + steps)
+    ]
+    return start, stream
+
+
+def as_numpy(nest):
+    if isinstance(nest, list | tuple):
+        return [as_numpy(item) for item in nest]
+    return nest if nest is None else nest.numpy().copy()

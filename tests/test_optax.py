@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import probe
 import pytest
 import torch
 from flax.training.train_state import TrainState
 from numpy.testing import assert_allclose
-from table import TorchRun, gradients, noise, python
+from table import Oracle, TorchRun, gradients, noise, python
 
 import adamite.optax as ours
+from adamite import rules
 from adamite.optax import ffi
+from adamite.optax.transformation import transformation
 
 CASES = [
     ("adam", {"eps_root": 1e-9}),
@@ -415,3 +418,38 @@ def test_updates_from_narrow_gradients_have_optaxs_dtype_and_values(name, dtype,
         results.append(updates)
     assert results[0].dtype == results[1].dtype
     assert_allclose(*(x.astype(float) for x in results), rtol=0.01)
+
+
+@pytest.mark.parametrize("lines", [False, True])
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_every_kind_of_stage_in_optax(lines, whole_step):
+    start, stream = probe.as_numpy(probe.problem(gaps=False))
+    with jax.enable_x64():
+        tx = transformation(probe.ProbeRule(lines), {"lr": 0.1}, None, None)
+        params = jax.tree.map(jnp.asarray, start)
+        state = tx.init(params)
+        for grads in stream:
+            if whole_step:
+                params, state = jax.jit(tx.step)(grads, state, params)
+            else:
+                updates, state = tx.update(grads, state, params)
+                params = optax.apply_updates(params, updates)
+        with pytest.raises(ValueError, match="needs the parameters"):
+            tx.update(stream[0], state)
+    for actual, wanted in zip(params, probe.expected(start, stream, lines), strict=True):
+        assert_allclose(actual, wanted, rtol=1e-11)
+
+
+def test_a_rule_with_scalars_of_its_own_in_optax():
+    numbers = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "momentum_decay": 4e-3}
+    tx, params = transformation(rules.NAdam(), numbers, None, None), jnp.zeros(9)
+    state = tx.init(params)
+    for gradient in noise(9, 5):
+        params, state = tx.step(gradient.numpy(), state, params)
+    assert_allclose(params, Oracle("NAdam", [torch.zeros(9)], lr=0.1).run(noise(9, 5)), atol=1e-4)
+
+
+def test_packed_refuses_a_rule_that_works_on_whole_leaves():
+    for tx in (ours.lamb(0.1), ours.adam(0.1, cautious=True)):
+        with pytest.raises(ValueError, match="each as a whole"):
+            ours.packed(tx)

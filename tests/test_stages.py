@@ -3,24 +3,18 @@
 from dataclasses import dataclass
 from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from probe import Probe, ProbeRule, TorchProbe, expected
-from table import Oracle, TorchRun, assert_same, noise, relative_error, snapshot, sparse
+from probe import Probe, ProbeRule, TorchProbe, as_numpy, expected, problem
+from table import TorchRun, assert_same, noise, relative_error, snapshot, sparse
 from torch import nn
 from torch.testing import assert_close
 
 import adamite
-import adamite.optax
 import adamite.torch
-from adamite import rules
-from adamite.optax.transformation import transformation
 
-SHAPES = [(7, 45), (3, 5, 4), (33,), (), (70, 67)]
 LINES = pytest.mark.parametrize("lines", [False, True])
 
 
@@ -31,22 +25,6 @@ def _probe_is_public():
         mock.patch.object(adamite.torch, "Probe", TorchProbe, create=True),
     ):
         yield
-
-
-def problem(shapes=SHAPES, steps=4, gaps=True):
-    start = [noise(shape, 1, seed)[0].double() for seed, shape in enumerate(shapes)]
-    stream = [
-        [
-            None if gaps and (k + t) % 4 == 3 else noise(shape, 1, 10 * t + k)[0].double()
-            for k, shape in enumerate(shapes)
-        ]
-        for t in range(1, 1 + steps)
-    ]
-    return start, stream
-
-
-def as_numpy(nest):
-    return jax.tree.map(lambda x: x.numpy().copy(), nest)
 
 
 @LINES
@@ -68,7 +46,7 @@ def test_every_kind_of_stage(make, lines, clip, transposed):
 def test_stages_in_compact_formats_and_through_a_checkpoint(make, lines, dtype, bits):
     start, stream = problem([(70, 67), (5,)], 6)
     start = [(x / 100).to(dtype) for x in start]
-    stream = jax.tree.map(lambda gradient: gradient + 1, stream)
+    stream = [[g if g is None else g + 1 for g in gradients] for gradients in stream]
     wanted = torch.tensor(expected(*as_numpy([start, stream]), lines)[0]) - start[0]
     runs = [make("Probe", [x.clone() for x in start], lines=lines, state_bits=bits) for _ in "ab"]
     for step, gradients in enumerate(stream):
@@ -80,35 +58,6 @@ def test_stages_in_compact_formats_and_through_a_checkpoint(make, lines, dtype, 
             run.step(*gradients)
     assert_same(*map(snapshot, runs))
     assert relative_error(runs[0].params[0].double() - start[0], wanted) < 0.03
-
-
-@LINES
-@pytest.mark.parametrize("whole_step", [False, True])
-def test_every_kind_of_stage_in_optax(lines, whole_step):
-    start, stream = as_numpy(problem(gaps=False))
-    with jax.enable_x64():
-        tx = transformation(ProbeRule(lines), {"lr": 0.1}, None, None)
-        params = jax.tree.map(jnp.asarray, start)
-        state = tx.init(params)
-        for grads in stream:
-            if whole_step:
-                params, state = jax.jit(tx.step)(grads, state, params)
-            else:
-                updates, state = tx.update(grads, state, params)
-                params = adamite.optax.apply_updates(params, updates)
-        with pytest.raises(ValueError, match="needs the parameters"):
-            tx.update(stream[0], state)
-    for ours, wanted in zip(params, expected(start, stream, lines), strict=True):
-        assert_allclose(ours, wanted, rtol=1e-11)
-
-
-def test_a_rule_with_scalars_of_its_own_in_optax():
-    numbers = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "momentum_decay": 4e-3}
-    tx, params = transformation(rules.NAdam(), numbers, None, None), jnp.zeros(9)
-    state = tx.init(params)
-    for gradient in noise(9, 5):
-        params, state = tx.step(gradient.numpy(), state, params)
-    assert_allclose(params, Oracle("NAdam", [torch.zeros(9)], lr=0.1).run(noise(9, 5)), atol=1e-4)
 
 
 @LINES
@@ -257,8 +206,6 @@ def test_an_unknown_rule_for_a_group_is_refused():
 def test_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="all tensors at once"):
         TorchProbe([nn.Parameter(torch.ones(2))]).step_in_backward()
-    with pytest.raises(ValueError, match="each as a whole"):
-        adamite.optax.packed(adamite.optax.lamb(0.1))
     groups = [{"params": [torch.ones(2)]}, {"params": [torch.ones(2)], "lines": False}]
     with pytest.raises(ValueError, match="same rule and flags"):
         TorchProbe(groups).step()

@@ -52,7 +52,9 @@ class Blocks(Format):
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array:
         codes, *scales = (stored[operand.name] for operand in self.operands(slot))
         if slot.bounded_by:
-            return xp.cast(codes, "float32") * scales[0] * _yardstick(xp, slot.bounded_by, bound)
+            return (
+                xp.cast(codes, "float32") * scales[0] * _reference_scale(xp, slot.bounded_by, bound)
+            )
         if slot.signed:
             top, unit = scales
             outlier = xp.bitcast(xp.bitcast(top, "int32") | (codes & SIGN), "float32")
@@ -69,7 +71,7 @@ class Blocks(Format):
         # A NaN has already reached its own weight. Here it becomes zero, to spare its block.
         value = xp.cast(value, "float32")
         if slot.bounded_by:
-            ratio = value / _yardstick(xp, slot.bounded_by, bound)
+            ratio = value / _reference_scale(xp, slot.bounded_by, bound)
             ratio = xp.where(abs(ratio) < _LARGEST_RATIO, ratio, 0.0)
             largest = xp.block_max(xp.bitcast(abs(ratio), "int32"))
             codes, unit = _linear(xp, ratio, largest, _TOP_SIGNED_CODE, noise)
@@ -99,7 +101,7 @@ class Blocks(Format):
         return xp.where(bits == 0, 0, codes), *scales
 
 
-def _yardstick(xp: Ops, slot: Slot, value: Array) -> Array:
+def _reference_scale(xp: Ops, slot: Slot, value: Array) -> Array:
     """A positive number about as large as the gradients that `slot` has seen.
 
     It is linear in `value` within an octave, so rounding `value` does not bias it.

@@ -1,7 +1,7 @@
 """bfloat16 and float16, with arithmetic that gives the same bits on every engine.
 
-A value is handled as a *rung*: its 16 stored bits, followed by the bits of float32 that the
-format lacks. Rungs rise with the magnitude, so rounding and residuals are additions.
+A value is handled as its *extended bits*: the 16 stored ones, followed by those of float32 that the
+format lacks. They rise with the magnitude, so rounding and residuals are additions.
 """
 
 from abc import ABC, abstractmethod
@@ -14,15 +14,15 @@ SIGN = -0x80000000
 
 
 class Half(ABC):
-    spare: int  # bits of a rung below the stored ones
+    spare: int  # extended bits below the stored ones
 
     @abstractmethod
     def _value(self, xp: Ops, stored: Array, refinement: Array) -> Array:
         """The user may have set a weight to zero or infinity since its refinement was made."""
 
     @abstractmethod
-    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
-        """The rung plus noise; and that plus `lift`, with the stored bits in its upper half."""
+    def _extend(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+        """The extended bits plus noise; and those plus `lift`, with the stored ones on top."""
 
     def decode(self, xp: Ops, stored: Array, residual: Array = None, kept: int = 0) -> Array:
         """The float32 value of `stored`, refined by a residual of `kept` bits."""
@@ -37,11 +37,11 @@ class Half(ABC):
         """
         draw = noise.bits(self.spare - kept) if kept < self.spare else 0
         lift = 1 << (self.spare - 1) if kept else 0
-        rung, upper = self._rungs(
+        extended, upper = self._extend(
             xp, value, draw, lift, value == value if rounds is None else rounds
         )
         # Narrowing to `kept` bits in memory leaves the signed distance from the stored value.
-        return upper >> 16, _shifted(rung, kept - self.spare)
+        return upper >> 16, _shifted(extended, kept - self.spare)
 
 
 class _BFloat16(Half):
@@ -55,7 +55,7 @@ class _BFloat16(Half):
         refined = xp.bitcast((stored << 16) + refinement, "float32")
         return xp.where(value + value != value, refined, value)
 
-    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+    def _extend(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
         # An addition could carry a NaN's payload into the sign.
         bits = xp.bitcast(value, "int32")
         return bits + noise, xp.where(rounds, bits + noise + lift, bits)
@@ -65,7 +65,7 @@ class _Float16(Half):
     """Subnormals are evenly spaced, like one more octave below the normal numbers.
 
     So a magnitude is *folded*: one under 2^-14 moves to between 2^-15 and 2^-14. The bits of
-    that float32 then differ from the rung by a constant.
+    that float32 then differ from the extended bits by a constant.
     """
 
     spare = 13
@@ -78,18 +78,20 @@ class _Float16(Half):
         if refinement is None and xp.has_float16:
             return xp.cast(xp.bitcast(xp.cast(stored, "int16"), "float16"), "float32")
         plain = (stored << 13) & (0x7FFF << 13)
-        rung = plain if refinement is None else plain + refinement
-        folded = xp.bitcast(rung + self._REBIAS, "float32")
+        extended = plain if refinement is None else plain + refinement
+        folded = xp.bitcast(extended + self._REBIAS, "float32")
         finite = xp.bitcast(xp.minimum(folded, 2 * folded - self._NORMAL), "int32")
         magnitude = xp.where(plain < self._INFINITY, finite, plain | INFINITY)
         return xp.bitcast((magnitude & ~SIGN) | (stored & SIGN), "float32")
 
-    def _rungs(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
+    def _extend(self, xp: Ops, value: Array, noise: Array, lift: int, rounds: Array) -> Array:
         folded = xp.maximum(abs(value), 0.5 * abs(value) + 0.5 * self._NORMAL)
         bits = xp.bitcast(xp.minimum(folded, self._OVERFLOW), "int32")
-        rung = xp.minimum(bits, self._NAN + self._REBIAS) + noise
+        extended = xp.minimum(bits, self._NAN + self._REBIAS) + noise
         # The bias lies above any residual, so it is taken off the stored bits alone.
-        return rung, ((rung + (lift - self._REBIAS)) << 3) | (xp.bitcast(value, "int32") & SIGN)
+        return extended, ((extended + (lift - self._REBIAS)) << 3) | (
+            xp.bitcast(value, "int32") & SIGN
+        )
 
 
 def _shifted(x: Array, places: int) -> Array:

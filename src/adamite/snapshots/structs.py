@@ -24,7 +24,7 @@ from adamite.engines.extents import Extents
 from adamite.engines.memory import Rows, Tables
 from adamite.ops import Array
 from adamite.snapshots.base import CHANGED, CLEAN, FINDINGS, Snapshot
-from adamite.snapshots.layouts import TYPE, Layout
+from adamite.snapshots.layouts import HEAD, TYPE, Layout
 from adamite.snapshots.objects import (
     CAPACITY,
     DATA,
@@ -115,19 +115,19 @@ class StructSnapshot(Snapshot):
         for row in rows:
             self._names[row] = names
         indices, mask = np.array(rows), sum(flag << k for k, flag in enumerate(watched))
-        note = compiled(_note).call_holding_gil
+        note = compiled(_remember).call_holding_gil
         while width := note(self._address, address_of(indices), len(rows), id(entries), mask):
             self._states = self._widened("state", self._states, width)
 
     def expect(self, rows: Rows, gradients: list[Array], low: int, highs: Any) -> None:
-        indices, note, columns = np.array(rows), compiled(_note).call_holding_gil, self._columns
+        indices, note, columns = np.array(rows), compiled(_expect).call_holding_gil, self._columns
         columns["itemsize"][indices], columns["low"][indices] = gradients[rows[0]].itemsize, low
         columns["high"][indices] = highs
         first = gradients[rows[0]]
         kinds = type(first), [gradients[row].dtype for row in rows], getattr(first, "_spec", None)
         for row in rows:
             self._kinds[row] = kinds
-        while width := note(self._address, address_of(indices), len(rows), id(gradients), -1):
+        while width := note(self._address, address_of(indices), len(rows), id(gradients)):
             self._gradients = self._widened("gradient", self._gradients, width)
 
     def _widened(self, name: str, table: Any, width: int) -> Any:
@@ -156,11 +156,11 @@ def _has_changed(api: Any, container: int, before: int) -> bool:
     cursor, count = stack(24), list_size(before)
     if call(api.PyType_GetFlags, (word(container + TYPE),)) & _DICT_FLAG == 0:
         return list_size(container) != count or differ(
-            word(container + TYPE + 16), word(before + TYPE + 16), 8 * count
+            word(container + HEAD + 8), word(before + HEAD + 8), 8 * count
         )
     pointer(cursor, np.int64)[0] = index = 0
     while np.int32(call(api.PyDict_Next, (container, cursor, cursor + 8, cursor + 16))):
-        if index == count or differ(cursor + 8, word(before + TYPE + 16) + 8 * index, 16):
+        if index == count or differ(cursor + 8, word(before + HEAD + 8) + 8 * index, 16):
             return True
         index += 2
     return index != count
@@ -188,7 +188,7 @@ def _collect(api: Any, row: Any, entry: int, known: int, held: int) -> bool:
     if entry == 0 or word(entry + TYPE) != word(known):
         return bool(entry == 0 and row.key_count == 0)
     place, index = stack(24), 0
-    row.entry, row.keys = entry, word(entry + TYPE + 24)
+    row.entry, row.keys = entry, word(entry + HEAD + 16)
     pointer(place, np.int64)[0] = 0
     while np.int32(call(api.PyDict_Next, (entry, place, place + 8, place + 16))):
         if index == row.key_count or word(place + 8) != word(known + 8 + 8 * index):
@@ -299,46 +299,43 @@ def _check(address: int, held: int) -> int:
     return FINDINGS if api.stale_count + api.odd_count else CLEAN
 
 
-def _note(address: int, rows: int, count: int, items: int, watched: int) -> int:
-    """Record entries, or without a mask of `watched` keys, gradients. Gives any width it lacks."""
+def _expect(address: int, rows: int, count: int, gradients: int) -> int:
+    """Record the layouts of these rows' gradients. Gives any width that the table lacks."""
+    api, described, lacking = record(address, _SNAPSHOT, 0), stack(_LONGEST_BYTES), 0
+    for k in range(count):
+        index = word(rows + 8 * k)
+        length = describe(api, list_item(gradients, index), described) - LAYOUT
+        if length > api.gradient_words:
+            lacking = larger(lacking, length)
+        elif length > 0:
+            place = api.gradients + 8 * index * api.gradient_words
+            copy_bytes(place, described + 8 * LAYOUT, 8 * length)
+            record(api.rows, _ROW, index).gradient_length = LAYOUT + length
+    return lacking
+
+
+def _remember(address: int, rows: int, count: int, entries: int, watched: int) -> int:
+    """Record these rows' weights and entries. Gives any width that the table lacks."""
     api, described, cursor = record(address, _SNAPSHOT, 0), stack(_LONGEST_BYTES), stack(24)
     lacking = 0
     for k in range(count):
-        index = word(rows + 8 * k)
-        row = record(api.rows, _ROW, index)
-        if watched < 0:
-            length = describe(api, list_item(items, index), described)
-            if length - LAYOUT > api.gradient_words:
-                lacking = larger(lacking, length - LAYOUT)
-            elif length > 0:
-                copy_bytes(
-                    api.gradients + 8 * index * api.gradient_words,
-                    described + 8 * LAYOUT,
-                    8 * (length - LAYOUT),
-                )
-                row.gradient_length = length
-            continue
-        entry, words = (
-            list_item(items, k),
-            pointer(api.states + 8 * index * api.state_words, np.int64),
-        )
-        row.key_count, row.watched, row.count, readable = word(entry + TYPE + 8), watched, 0, True
-        used, item, key = 1 + row.key_count, list_item(api.parameters, index), -1
-        pointer(cursor, np.int64)[0] = 0
-        while key < row.key_count:
-            if key < 0 or watched >> key & 1:
+        index, entry = word(rows + 8 * k), list_item(entries, k)
+        row, place = record(api.rows, _ROW, index), api.states + 8 * index * api.state_words
+        row.key_count, row.watched, row.count = word(entry + HEAD), watched, 0
+        words, used, readable = pointer(place, np.int64), 1 + row.key_count, True
+        item, pointer(cursor, np.int64)[0] = list_item(api.parameters, index), 0
+        # The weight comes first, and then each key's value.
+        for key in range(row.key_count + 1):
+            if key == 0 or watched >> (key - 1) & 1:
                 length = describe(api, item, described)
                 if used + 1 + length <= api.state_words:
                     words[used] = length
-                    copy_bytes(
-                        api.states + 8 * (index * api.state_words + used + 1), described, 8 * length
-                    )
+                    copy_bytes(place + 8 * (used + 1), described, 8 * length)
                 used, readable, row.count = (
                     used + 1 + length,
                     readable & (length > 0),
                     row.count + 1,
                 )
-            key += 1
             if np.int32(call(api.PyDict_Next, (entry, cursor, cursor + 8, cursor + 16))):
                 item = word(cursor + 16)
                 if 1 + key < api.state_words:

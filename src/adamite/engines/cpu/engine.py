@@ -17,7 +17,7 @@ from adamite.engines.memory import Binding, Engine, Rows, Sparse, Tables, Task, 
 from adamite.ops import BLOCK, Array
 from adamite.program import Program
 
-_SMALLEST_CHUNK, _LARGEST_SHARE = 2**15, 2**18
+_SMALLEST_CHUNK, _LARGEST_BATCH = 2**15, 2**18
 _MOST_CHUNKS = 256
 """For one tensor. With a limit, a lazy step costs the same whatever the size of the table."""
 
@@ -219,7 +219,7 @@ class CpuEngine(Engine):
             run_on_threads(self._work, self.address, threads, self._beside_torch)
 
     def _cut(self) -> None:
-        """Cut tensors into chunks on block boundaries, and gather the items into shares.
+        """Cut tensors into chunks on block boundaries, and gather the items into batches.
 
         A tensor's chunks depend on its size alone, and so do the bits of its sums.
         """
@@ -242,23 +242,23 @@ class CpuEngine(Engine):
         items["count"] = count = np.minimum(lengths[rows], sizes[rows] - items["first"])
 
         total = int(sizes.sum())
-        share_of = (count.cumsum() - count) // min(
-            max(total // 256, _SMALLEST_CHUNK), _LARGEST_SHARE
+        batch_of = (count.cumsum() - count) // min(
+            max(total // 256, _SMALLEST_CHUNK), _LARGEST_BATCH
         )
-        starts = share_of[1:] != share_of[:-1]
+        starts = batch_of[1:] != batch_of[:-1]
         if self._tables.total_count:
             # One thread runs all the stages of a tensor that is small enough to stay in cache.
             starts &= (places[1:] == 0) | (sizes[rows[1:]] > total // (8 * thread_count()))
             starts |= (places[1:] == 0) & (sizes[rows[:-1]] >= _SMALLEST_CHUNK // 2)
-        self._shares = np.concatenate([[0], np.flatnonzero(starts) + 1, [len(items)]])
+        self._batches = np.concatenate([[0], np.flatnonzero(starts) + 1, [len(items)]])
         width = len(self._tables.overall) + self._tables.total_count
         self._partials = self._table(
             "partial", np.zeros((chunks.sum() if width else 1, width or 1))
         )
         self._set(
             items=address_of(items),
-            shares=address_of(self._shares),
-            share_count=len(self._shares) - 1,
+            batches=address_of(self._batches),
+            batch_count=len(self._batches) - 1,
         )
         self._items = items
 

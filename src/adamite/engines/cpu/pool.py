@@ -21,11 +21,11 @@ from adamite.engines.cpu.native import (
     struct,
 )
 
-_SEAT = struct("busy offered called function argument wake done acquire release")
+_SLOT = struct("busy offered called function argument wake done acquire release")
 """One thread. Whoever swaps `offered` back to zero decides whether it works or stays out."""
 
-_OFFERED, _CALLED = offset_of(_SEAT, "offered"), offset_of(_SEAT, "called")
-_SEAT_BYTES = _SEAT.itemsize
+_OFFERED, _CALLED = offset_of(_SLOT, "offered"), offset_of(_SLOT, "called")
+_SLOT_BYTES = _SLOT.itemsize
 _TRIES_BEFORE_SLEEP = 20_000
 
 
@@ -44,16 +44,16 @@ def _held_lock() -> int:
 
 class Pool:
     def __init__(self) -> None:
-        self._seats, self._count = np.zeros(os.cpu_count() or 1, _SEAT), 0
-        self._seats["acquire"] = c_address(ctypes.pythonapi.PyThread_acquire_lock)
-        self._seats["release"] = c_address(ctypes.pythonapi.PyThread_release_lock)
-        keep_for_ever(self._seats)
-        self._address, self._growing = address_of(self._seats), Lock()
+        self._slots, self._count = np.zeros(os.cpu_count() or 1, _SLOT), 0
+        self._slots["acquire"] = c_address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._slots["release"] = c_address(ctypes.pythonapi.PyThread_release_lock)
+        keep_for_ever(self._slots)
+        self._address, self._growing = address_of(self._slots), Lock()
         self._run = compiled(_run).call
 
     def run(self, function: int, argument: int, helpers: int) -> None:
         """Call `function` here, and on as many of `helpers` other threads as wake in time."""
-        if self._count < (helpers := min(helpers, len(self._seats))):
+        if self._count < (helpers := min(helpers, len(self._slots))):
             self._grow(helpers)
         self._run(self._address, helpers, function, argument)
 
@@ -61,38 +61,38 @@ class Pool:
         serve = compiled(_serve).address
         with self._growing:
             for index in range(self._count, count):
-                self._seats["wake"][index], self._seats["done"][index] = _held_lock(), _held_lock()
+                self._slots["wake"][index], self._slots["done"][index] = _held_lock(), _held_lock()
                 self._count += 1
                 # If it does not start, it never takes up an offer.
-                _api("PyThread_start_new_thread", serve, self._address + index * _SEAT_BYTES)
+                _api("PyThread_start_new_thread", serve, self._address + index * _SLOT_BYTES)
 
 
 def _serve(address: int) -> int:
-    seat = record(address, _SEAT, 0)
-    while seat.wake != 0:
-        call(seat.acquire, (seat.wake, 1))
+    slot = record(address, _SLOT, 0)
+    while slot.wake != 0:
+        call(slot.acquire, (slot.wake, 1))
         exchange(address + _CALLED, 0)
         if exchange(address + _OFFERED, 0) != 0:
-            call(seat.function, (seat.argument,))
-            call(seat.release, (seat.done,))
+            call(slot.function, (slot.argument,))
+            call(slot.release, (slot.done,))
     return 0
 
 
-def _run(seats: int, count: int, function: int, argument: int) -> int:
-    if exchange(seats, 1) != 0:  # another caller has the pool
+def _run(slots: int, count: int, function: int, argument: int) -> int:
+    if exchange(slots, 1) != 0:  # another caller has the pool
         return call(function, (argument,))
-    for address in range(seats, seats + count * _SEAT_BYTES, _SEAT_BYTES):
-        seat = record(address, _SEAT, 0)
-        seat.function, seat.argument = function, argument
+    for address in range(slots, slots + count * _SLOT_BYTES, _SLOT_BYTES):
+        slot = record(address, _SLOT, 0)
+        slot.function, slot.argument = function, argument
         exchange(address + _OFFERED, 1)
         if exchange(address + _CALLED, 1) == 0:
-            call(seat.release, (seat.wake,))
+            call(slot.release, (slot.wake,))
     call(function, (argument,))
-    for address in range(seats, seats + count * _SEAT_BYTES, _SEAT_BYTES):
-        seat, tries = record(address, _SEAT, 0), 0
+    for address in range(slots, slots + count * _SLOT_BYTES, _SLOT_BYTES):
+        slot, tries = record(address, _SLOT, 0), 0
         if exchange(address + _OFFERED, 0) == 0:
-            # It is on its last share, which mostly ends sooner than this thread could wake.
-            while not np.int32(call(seat.acquire, (seat.done, tries // _TRIES_BEFORE_SLEEP))):
+            # It is on its last batch, which mostly ends sooner than this thread could wake.
+            while not np.int32(call(slot.acquire, (slot.done, tries // _TRIES_BEFORE_SLEEP))):
                 tries += 1
-    exchange(seats, 0)
+    exchange(slots, 0)
     return 0

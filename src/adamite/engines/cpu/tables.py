@@ -8,7 +8,7 @@ from adamite.engines.cpu.native import call, helper, pointer, record, struct
 
 JOB = struct(
     "ticket ready first_stage last_stage finishing joining ordered threads claimed front back "
-    "first_row row_count rows gradients items share_count shares common walk reduce join "
+    "first_row row_count rows gradients items batch_count batches common walk reduce join "
     "addresses address_bytes uniforms uniform_bytes totals total_bytes parts part_bytes "
     "partials partial_bytes"
 )
@@ -31,7 +31,7 @@ STAGE = struct(
 """Two functions; masks of the operands; and where its sums go, and which of them are maxima."""
 
 ITEM = struct("row stage first count chunk")
-"""One stage of one chunk of a tensor. Threads take a share, which is a run of items, at a time."""
+"""One stage of one chunk of a tensor. Threads take a batch, which is a run of items, at a time."""
 
 
 @helper

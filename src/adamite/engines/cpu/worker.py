@@ -1,4 +1,4 @@
-"""The function that each thread runs: take shares of the work items until none is left."""
+"""The function that each thread runs: take batches of the work items until none is left."""
 
 from typing import Any
 
@@ -107,14 +107,14 @@ def work(address: int) -> int:
 
     # Threads work from both ends, so at each step they tend to find their tensors in cache. Where
     # an item waits for earlier ones, they go in order instead, so those are always under way.
-    shares, from_back = pointer(job.shares, np.int64), ticket & 1 & ~job.ordered
+    batches, from_back = pointer(job.batches, np.int64), ticket & 1 & ~job.ordered
     while True:
         # Long runs keep a thread's prefetches its own, and short last ones even out the finish.
-        count = larger((job.share_count - job.claimed) // (4 * job.threads) * (1 - job.ordered), 1)
-        count = smaller(count, job.share_count - fetch_add(address + _CLAIMED, count))
+        count = larger((job.batch_count - job.claimed) // (4 * job.threads) * (1 - job.ordered), 1)
+        count = smaller(count, job.batch_count - fetch_add(address + _CLAIMED, count))
         if count <= 0:
             return 0
         first = fetch_add(address + _FRONT + 8 * from_back, count)
         if from_back:
-            first = job.share_count - first - count
-        _run_items(job, address, shares[first], shares[first + count])
+            first = job.batch_count - first - count
+        _run_items(job, address, batches[first], batches[first + count])
