@@ -198,6 +198,37 @@ def test_each_group_may_have_its_own_rule():
         assert_close(ours, [run.params[0] for run in apart])
 
 
+@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize("outer", [adamite.torch.AdamW, adamite.torch.Lion])
+def test_a_lion_group_decays_as_lion_does(outer, decoupled):
+    weight = torch.ones(1)
+    group = {"update_rule": "Lion", "weight_decay": 0.5, "decoupled_weight_decay": decoupled}
+    opt = outer([{"params": [weight], **group}], lr=0.1)
+    weight.grad = torch.ones(1)
+    opt.step()
+    assert_close(weight.item(), (0.5 if decoupled else 0.95) - 0.1, rtol=1e-6, atol=0)
+
+
+def test_a_rule_set_by_hand_needs_its_options():
+    weight = torch.ones(1)
+    weight.grad, opt = torch.ones(1), adamite.torch.SGD([weight], lr=0.25)
+    opt.param_groups[0]["update_rule"] = "Lion"
+    with pytest.raises(ValueError, match=r"'Lion' needs \['betas\[0\]', 'betas\[1\]'\]"):
+        opt.step()
+    opt.param_groups[0]["betas"] = (0.9, 0.99)
+    opt.step()
+    assert weight.item() == 0.75
+
+
+def test_a_step_with_no_groups_does_nothing():
+    weight = torch.ones(1)
+    weight.grad, opt = torch.ones(1), adamite.torch.SGD([weight], lr=0.25)
+    opt.step()
+    opt.param_groups.clear()
+    opt.step()
+    assert weight.item() == 0.75
+
+
 def test_an_unknown_rule_for_a_group_is_refused():
     with pytest.raises(ValueError, match="update_rule must be one of"):
         adamite.torch.Adam([{"params": [torch.zeros(1)], "update_rule": "Tiger"}])

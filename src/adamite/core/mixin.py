@@ -137,6 +137,9 @@ class OptimizerMixin:
             if self.defaults.get(name) and name not in inherited
         } | own
         own |= dict.fromkeys(cls.fixed, True) | dict(cls.rule.shared)
+        if "first_lr" in cls.rule.numbers:
+            lr, wanted = given.get("lr", self.defaults["lr"]), given.get("decoupled_weight_decay")
+            own |= options.first_rate(lr, bool(wanted)) or {"first_lr": 0.0}
         return {"weight_decay": 0} | own | given | {"update_rule": cls.rule.__name__}
 
     def _update_groups(self) -> Sequence[Any]:

@@ -50,6 +50,7 @@ _RANGES = {
     "dampening": _ANY,
     "max_grad_norm": (nextafter(0, 1), inf, "positive"),
 }
+_OPTIONAL = ("eps_root", "first_lr")
 _STEERED = ("lr", "weight_decay", "momentum", "beta1", "lr_decay", "momentum_decay")
 """Only a constructor limits these, as in torch: schedulers round and overshoot past zero."""
 
@@ -103,6 +104,9 @@ def read(
             given["beta1"], given["beta2"] = given["betas"]
         except (TypeError, ValueError):
             raise ValueError(f"betas must be a pair of numbers, not {given['betas']!r}") from None
+    if "update_rule" in given and (missing := {*rule_type.numbers} - {*given, *_OPTIONAL}):
+        names = sorted(_SPELLINGS.get(name, name) for name in missing)
+        raise ValueError(f"a group with update_rule {rule_type.__name__!r} needs {names}")
     if given.get("eps_root") and "eps_root" not in rule_type.numbers:
         raise ValueError(f"{rule_type.__name__} takes no square root, so it has no eps_root")
     for flag in FLAGS:

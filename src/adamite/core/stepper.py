@@ -56,6 +56,8 @@ class Stepper:
                     held = plan.bind(state, gradients := gradients_of(plan.parameters))
                 if not plan or held is None:
                     self.plan = None
+                    if not groups:
+                        return
                     plan = self.plan = new_plan()
                     if (
                         held := plan.bind(state, gradients := gradients_of(plan.parameters))
