@@ -27,7 +27,7 @@ claims: $(VENV)/test.installed
 	$(BIN)/python -m claims $(CLAIMS)
 
 # These two install nothing: they use the torch, Triton, Numba and pytest that PYTHON has.
-GPU_TESTS := rules layouts sparse around_the_step formats triton stages
+GPU_TESTS := rules layouts sparse around_the_step formats triton trial stages
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"

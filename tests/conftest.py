@@ -21,10 +21,25 @@ with suppress(ImportError):  # the GPU tests do without it
     settings.load_profile("quick")
 
 # Programs that tests start in processes of their own.
-collect_ignore = ["ranks.py", "released.py", "torch_table.py", "triton_compile.py"]
+collect_ignore = [
+    "on_stand_in.py",
+    "ranks.py",
+    "released.py",
+    "torch_table.py",
+    "triton_compile.py",
+]
 
 
-@pytest.fixture(params=["torch", "numpy", "array", pytest.param("triton", marks=ON_DEVICE)])
+@pytest.fixture(
+    params=[
+        "torch",
+        "numpy",
+        "portable",
+        "portable-numpy",
+        "whole",
+        pytest.param("triton", marks=ON_DEVICE),
+    ]
+)
 def make(request):
     """Each front end on each engine."""
     return RUNS[request.param]

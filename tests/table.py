@@ -14,6 +14,7 @@ import torch
 
 import adamite
 import adamite.torch
+from adamite.torch.delegates import TorchDelegates
 from adamite.torch.host import TorchHost
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -133,8 +134,21 @@ class Oracle(TorchRun):
         super().step(*(None if g is None else g.to(p.dtype, copy=True) for p, g in pairs))
 
 
-class ArrayRun(TorchRun):
-    engine = "array"
+class PortableRun(TorchRun):
+    """On the portable engine's own operations, without torch's fused and foreach ones."""
+
+    def __init__(self, name, params, **options):
+        super().__init__(name, params, **options | {"engine": "portable"})
+
+    @staticmethod
+    def _on_engine():
+        return mock.patch.object(TorchDelegates, "has", return_value=False)
+
+
+class WholeRun(TorchRun):
+    """As under a tracer."""
+
+    engine = "whole"
 
 
 class NumpyRun(TorchRun):
@@ -158,6 +172,11 @@ class NumpyRun(TorchRun):
 
     def gain(self, index=0):
         return torch.from_numpy(self.opt.local_gain(self.arrays[index]))
+
+
+class PortableNumpyRun(NumpyRun):
+    def __init__(self, name, params, **options):
+        super().__init__(name, params, **options | {"engine": "portable"})
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -221,7 +240,14 @@ class TritonRun(TorchRun):
         return {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in entry.items()}
 
 
-RUNS = {"torch": TorchRun, "numpy": NumpyRun, "array": ArrayRun, "triton": TritonRun}
+RUNS = {
+    "torch": TorchRun,
+    "numpy": NumpyRun,
+    "portable": PortableRun,
+    "portable-numpy": PortableNumpyRun,
+    "whole": WholeRun,
+    "triton": TritonRun,
+}
 
 
 def same_bits(a, b):

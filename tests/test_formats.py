@@ -7,8 +7,8 @@ import pytest
 import torch
 from table import (
     ONE_OF_EACH,
-    ArrayRun,
     Oracle,
+    PortableRun,
     TorchRun,
     assert_same,
     each,
@@ -90,7 +90,7 @@ def test_engines_round_alike(make, dtype, bits):
     # One step from zero leaves no room for fused multiply-add to move more than a last bit.
     runs = [
         run("Adam", [torch.ones(70, 90, dtype=dtype).t()], state_bits=bits)
-        for run in (make, ArrayRun)
+        for run in (make, PortableRun)
     ]
     gradient = torch.randn(90, 70)
     for run in runs:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from table import RUNS, Oracle, TorchRun, present, sparse
 from torch.testing import assert_close
 
-from adamite.engines.frame import Frame
+from adamite.engines.portable.frame import Frame
 from adamite.formats.base import decode_slots, encode_slots
 from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
@@ -83,9 +83,9 @@ def test_rounding_is_unbiased(format, octaves, seed):
     with np.errstate(all="ignore"):
         stored = encode_slots(xp, dict.fromkeys(SLOTS, format), values, clock)
         for operand in (part for slot in SLOTS for part in format.operands(slot)):
-            frame = Frame(xp, (steps, 256), blocked=True)
-            kept = frame.unload(stored[operand.name][:, None], operand)
-            stored[operand.name] = frame.load(kept, operand)[:, 0]
+            frame = Frame(xp, (steps, 256), True, None)
+            kept = frame.unloaded(stored[operand.name][:, None], operand)
+            stored[operand.name] = frame.loaded(kept, operand)[:, 0]
         decoded = decode_slots(xp, dict.fromkeys(SLOTS, format), stored, "float64")
     for name, samples in decoded.items():
         # Rounding to nearest would be off by up to half the spacing, in every sample alike.

@@ -1,5 +1,6 @@
 """The GPU engine's own concerns. The shared tests also run on it, through the `make` fixture."""
 
+import json
 import os
 import subprocess
 import sys
@@ -24,20 +25,26 @@ from table import (
 from torch.testing import assert_close
 
 import adamite.torch
+from adamite.core.joins import StageRunner
 from adamite.engines.triton import engine, kernels
-from adamite.torch import host
+from adamite.torch import host, trial
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_with_vector_accesses(capability, tmp_path):
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90 all", "gfx942 all"])
+def test_kernels_compile_with_wide_accesses_and_few_registers(target, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("triton_compile.py"), str(capability)]
+    command = [sys.executable, Path(__file__).with_name("triton_compile.py"), *target.split()]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) == 12
+    found = json.loads(done.stdout)
+    most = {"float32": 80, "bfloat16": 80, "float32, 8-bit": 80, "bfloat16, 8-bit": 112}
+    assert found.keys() == most.keys()
+    for title, used in found.items() if target.startswith("sm") else ():
+        assert used["registers"] <= most[title], title
+        assert used["spilled"] == 0, title
 
 
 @ON_DEVICE
@@ -129,12 +136,22 @@ def test_the_launches_made_for_capture():
     assert_same(snapshot(captured), snapshot(plain))
 
 
-@pytest.mark.triton
-@pytest.mark.parametrize(("name", "loaded"), [("SGD", True), ("Adagrad", True), ("Adam", False)])
-def test_the_capture_kernel_is_loaded_by_an_ordinary_step_if_capture_is_allowed(name, loaded):
-    with mock.patch.object(engine.TritonEngine, "_write_words") as write_words:
-        TritonRun(name, [torch.ones(9)]).step(torch.ones(9))
-    assert write_words.called == loaded
+@ON_DEVICE
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_a_norm_is_right_at_any_size_and_its_scale_takes_one_kernel(size):
+    run = TritonRun("SGD", [torch.zeros(n) for n in (5000, 3)], max_grad_norm=1.0)
+    grads = [size * torch.randn(n) for n in (5000, 3)]
+    run.step(*grads)
+    with (
+        triton_engine(),
+        mock.patch.object(kernels, "prepare", wraps=kernels.prepare) as prepare,
+        mock.patch.object(StageRunner, "_pool") as pool,
+    ):
+        run.opt.step()
+    assert (prepare.call_count, pool.call_count) == (1, 0)
+    assert run.opt.grad_norm == pytest.approx(
+        float(torch.cat(grads).double().norm()), rel=1e-6, abs=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +177,7 @@ def _on_cuda(**options):
 @pytest.mark.parametrize("triton", [True, False])
 def test_graph_replay(triton):
     results = []
-    with mock.patch.object(host, "_has_triton", return_value=triton):
+    with mock.patch.object(trial, "_is_installed", return_value=triton):
         for replayed in (True, False):
             lr = torch.tensor(0.01, device="cuda")
             weights, opt = _on_cuda(lr=lr, capturable=True, state_bits=8, max_grad_norm=1.0)

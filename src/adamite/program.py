@@ -42,6 +42,8 @@ class Program:
     clips: bool = False  # by the norm of all gradients, and skips the step if that is not finite
     masked: bool = False  # an operand "present" says which elements have a gradient
     restarts: int | None = None  # of the rounding noise
+    paired: bool = False  # the parts of a complex number share their size, as in optax
+    updates: bool = False  # it gives an "update" to add to the weight, which it does not write
     scalar_dtypes: tuple[tuple[str, str], ...] = ()  # of those that are not stored as float64
 
     def __hash__(self) -> int:
@@ -128,7 +130,7 @@ class Program:
             c.ema_rate = (1 - h.ema_decay) / kept.ema_weight
         return vars(c) | vars(kept) | {name: numbers[name] for name in rule.shared}
 
-    def descend(
+    def _descend(
         self,
         xp: Ops,
         coefficients: Mapping[str, Array],
@@ -196,14 +198,19 @@ class Program:
         old_weight = self.decode_weight(xp, stored)
         old_slots = decode_slots(xp, self.slots, stored, self.precision)
 
-        descent, outcome = self.descend(xp, coefficients, old_weight, gradient, old_slots)
+        descent, outcome = self._descend(xp, coefficients, old_weight, gradient, old_slots)
         weight, slots = old_weight - descent, outcome.arrays
         if self.masked:
             present = stored["present"] != 0
             weight = xp.where(present, weight, old_weight)
             slots = {name: xp.where(present, slots[name], old_slots[name]) for name in slots}
 
-        new = self._encode_weight(xp, weight, noise if self.residual_bits else noise.for_weights())
+        if self.updates:
+            new = {"update": -descent}
+        else:
+            new = self._encode_weight(
+                xp, weight, noise if self.residual_bits else noise.for_weights()
+            )
         new.update(encode_slots(xp, self.slots, slots, noise))
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]

@@ -27,6 +27,8 @@ class Settings(NamedTuple):
     lazy: bool = False
     differentiable: bool = False  # so subnormal moments are kept, for their derivative
     capturable: bool = False
+    portable: bool = False  # only the host's own operations may run
+    counts_on_device: bool = False  # the user has asked for it, as in torch.optim
     signed_dtype: str | None = None  # for the signed slots: optax's `mu_dtype`
 
     def program(self, weight: str, size: int) -> Program:

@@ -8,7 +8,7 @@ import numpy as np
 
 from adamite.core.options import initial_values
 from adamite.core.state import FoundState
-from adamite.engines.frame import Frame
+from adamite.engines.portable.frame import Frame
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.floats import Floats
 from adamite.ops import BLOCK, Array, Operand, Slot
@@ -54,7 +54,8 @@ def convert(
 
 
 def portable(found: FoundState) -> dict[str, Any]:
-    """The state as torch.optim keeps it, with moments of at least 32 bits."""
+    """The state as torch.optim keeps it, with moments of 32 bits or more and counts on the CPU."""
+    found = replace(found, on_device=False)
     rule, weight, wide = found.program.rule, found.program.weight, Floats(found.program.precision)
     return convert(found, found.entry, Program(rule, (wide,) * len(rule.slots), weight, weight))
 
@@ -85,10 +86,8 @@ def _scalars(found: FoundState, owned: Container[str], program: Program) -> dict
     scalars = {}
     for key, initial in program.scalars.items():
         value = given.get(key, initial)
-        usable = key in owned and host.scalar_dtype(value, found.parameter) == program.scalar_dtype(
-            key
-        )
-        scalars[key] = value if usable else host.scalar(value, found.parameter)
+        usable = key in owned and found.scalar_dtype(value) == program.scalar_dtype(key)
+        scalars[key] = value if usable else host.scalar(value, found.parameter, found.on_device)
     return scalars
 
 
@@ -129,13 +128,13 @@ def _encoded(found: FoundState, slots: Mapping[Slot, Format], step: Array) -> di
     new = {o.name: _allocated(found, o, found.order, zeroed=True) for o in operands}
     targets = {o.name: _flat(found, new[o.name], o) for o in operands}
     for start, length, frame, values in _decoded(found):
-        position = frame.position(parameter, start)
-        noise = noise_at(host, position, host.to_device(host.scalar(step, parameter), position))
+        position = frame.position()
+        noise = noise_at(host, position, host.scalar(step, parameter, on_device=True))
         with np.errstate(all="ignore"):
             stored = encode_slots(host, slots, values, noise)
         for operand in operands:
             part = _part(targets[operand.name], operand, start, length)
-            part[...] = frame.unload(stored[operand.name], operand).reshape(-1)
+            part[...] = frame.unloaded(stored[operand.name], operand).reshape(-1)
     return new
 
 
@@ -155,9 +154,10 @@ def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Arr
         sources[weight] = _flat(found, host.detached(found.parameter), weight)
     chunk = _CHUNK if view.device == "cpu" else 64 * _CHUNK
     for start in range(0, view.size, chunk):
-        frame = Frame(host, (length := min(chunk, view.size - start),), blocked=True)
+        length = min(chunk, view.size - start)
+        frame = Frame(host, (length,), True, found.parameter, start=start)
         stored = {
-            o.name: frame.load(host.to_device(_part(flat, o, start, length), found.parameter), o)
+            o.name: frame.loaded(host.to_device(_part(flat, o, start, length), found.parameter), o)
             for o, flat in sources.items()
         }
         with np.errstate(all="ignore"):
@@ -167,8 +167,8 @@ def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Arr
             if isinstance(value, str):
                 values[name] = program.decode_weight(host, stored)
             else:
-                inside = frame.position(found.parameter) < length
-                values[name] = host.cast(inside, program.precision) * value
+                ones = host.table((length,), found.parameter, program.precision) + 1
+                values[name] = frame.to_lanes(ones * value)
         yield start, length, frame, values
 
 

@@ -39,6 +39,7 @@ _ARGUMENTS = {
     "residual_bits": "0, 8 or 16 more bits for each half-precision weight. The default is 8.",
     "cautious": "Step only where the momentum and the gradient agree (arXiv 2411.16085).",
     "cautious_decay": "Decoupled decay, only where the step shrinks a weight (arXiv 2510.12402).",
+    "engine": '"portable" uses only the host\'s own operations. The default chooses the fastest.',
     # optax's names.
     "learning_rate": "The learning rate, a schedule, or None to leave it to a later link.",
     "b1": "β1: the share of the first moment that a step keeps.",

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from adamite.core.groups import Roster
 from adamite.engines.extents import Extents
-from adamite.engines.frame import ArrayOps
 from adamite.engines.memory import Engine, Line, Rows, Sparse, Tables, View
+from adamite.engines.portable.arrays import MutableOps
 from adamite.ops import Array
 from adamite.program import Program
 from adamite.snapshots.base import Snapshot
@@ -18,6 +18,9 @@ from adamite.snapshots.layouts import Layout
 from adamite.snapshots.public import Attributes, PublicSnapshot
 from adamite.snapshots.structs import StructSnapshot
 from adamite.spec import Dims, Settings
+
+PORTABLE = ("portable", "whole")
+"""The second takes one tensor at a time, and is given its rows afresh at each step."""
 
 
 class Shards(Protocol):
@@ -33,7 +36,7 @@ class Shards(Protocol):
         """The vectors, pooled over all processes. Lines are pooled in place, where they are cut."""
 
 
-class Host(ArrayOps):
+class Host(MutableOps):
     """Methods that take a `name` refuse bad input with an error that begins with it."""
 
     array_type: ClassVar[Any]
@@ -52,7 +55,7 @@ class Host(ArrayOps):
 
     @abstractmethod
     def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
-        """The name of the engine for this parameter: "cpu", "triton" or "array"."""
+        """The name of this parameter's engine: "cpu", "triton", or one of `PORTABLE`."""
 
     @abstractmethod
     def engine(self, name: str, tables: Tables, like: Array) -> Engine: ...
@@ -82,7 +85,7 @@ class Host(ArrayOps):
         """The entries of a sparse gradient in host memory. It checks all but their indices."""
 
     @abstractmethod
-    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+    def scalar_dtype(self, value: object, parameter: Array, on_device: bool) -> str | None:
         """The dtype of `value`, if it is one number that this parameter's engine can update."""
 
     def is_writable(self, x: Array) -> bool:
@@ -148,19 +151,12 @@ class Host(ArrayOps):
         """A real array, made complex and sharded as far as the parameter is."""
 
     @abstractmethod
-    def scalar(self, value: Array, parameter: Array) -> Array:
-        """A new float64 scalar for a parameter's state."""
+    def scalar(self, value: Array, parameter: Array, on_device: bool) -> Array:
+        """A new scalar for a parameter's state, in the widest float that it can have there."""
 
     @abstractmethod
     def integers(self, values: Sequence[int]) -> Array:
         """An array in host memory."""
-
-    def table(self, shape: Dims, like: Array) -> Array:
-        """float64 zeros that can meet `like`."""
-        return np.zeros(shape)
-
-    @abstractmethod
-    def copy(self, x: Array) -> Array: ...
 
     def wrap(self, x: Array) -> Array:
         """This host's view of its own array, or of NumPy's."""
@@ -179,6 +175,13 @@ class Host(ArrayOps):
 
     def to_device(self, x: Array, like: Array) -> Array:
         return x
+
+    def keeps_scalars_on_device(self, parameter: Array, settings: Settings) -> bool:
+        """Whether a parameter's counts are to be beside it, rather than in host memory."""
+        return False
+
+    def has_float64(self, like: Array) -> bool:
+        return True
 
     def must_stay(self, x: Array) -> bool:
         """Whether reading an array would wait for a device, or cut a derivative or a trace."""

@@ -17,6 +17,7 @@ from adamite.spec import Settings
 SomeRule = TypeVar("SomeRule", bound=Rule)
 StateBits = Literal[8, 16, 32] | None
 ResidualBits = Literal[0, 8, 16] | None
+EngineName = Literal["portable"] | None
 
 OWN = (
     "eps_root",
@@ -28,12 +29,14 @@ OWN = (
     "residual_bits",
     "cautious",
     "cautious_decay",
+    "engine",
 )
 """The keyword-only options that adamite adds. None means that one is not set."""
 
 EXECUTION = ("foreach", "fused", "capturable", "differentiable", "use_triton")
 GLOBAL = ("max_grad_norm", "skip_nonfinite")
-STORAGE = ("state_bits", "residual_bits")
+RECEIVERS_OWN = ("state_bits", "residual_bits", "engine")
+"""The options that a load leaves as they are."""
 
 _PLAIN = frozenset((float, int, bool, str, type(None)))
 _PLUMBING = frozenset(("self", "params", "options", "__class__"))
@@ -145,8 +148,16 @@ def read(
         lazy,
         bool(given.get("differentiable")),
         bool(given.get("capturable", True)),  # an optimizer with no such option always is
+        is_portable(given.get("engine")),
+        bool(given.get("capturable") or given.get("fused")),
     )
     return settings, numbers
+
+
+def is_portable(engine: object) -> bool:
+    if engine not in (None, "portable"):
+        raise ValueError(f"engine must be None or 'portable', not {engine!r}")
+    return engine is not None
 
 
 def with_caution(rule: SomeRule, cautious: object, cautious_decay: object) -> SomeRule:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from adamite.core import buckets
 from adamite.core.groups import Roster
-from adamite.core.host import Host
+from adamite.core.host import PORTABLE, Host
 from adamite.core.overlap import check_distinct, sharing
 from adamite.core.state import Entry, FoundState
 from adamite.engines.extents import Spans
@@ -85,9 +85,7 @@ class Placer:
             if gradient is not None:
                 host.gradient(gradient, first.parameter, first.name)
             for key in first.program.scalars.keys() & entry.keys():
-                if host.scalar_dtype(entry[key], first.parameter) == first.program.scalar_dtype(
-                    key
-                ):
+                if first.scalar_dtype(entry[key]) == first.program.scalar_dtype(key):
                     views[key] = host.view(entry[key], first.name)
             for key, view in views.items():
                 check_distinct(_label(first.name, key), view)
@@ -103,7 +101,14 @@ class Placer:
             )
             members = [rows[k] for k in places], weights, alike
             checked.append(Bucket(*members, first, engine, views, sizes, addresses))
+        # A kernel that has just failed its trial changes the engine of all, and where counts are.
+        if any(each.first.on_device and not self._on_device(each) for each in checked):
+            return self.check(rows, state, gradients)
         return checked
+
+    def _on_device(self, bucket: Bucket) -> bool:
+        settings = self._settings[self._groups[bucket.rows[0]]]
+        return self._host.keeps_scalars_on_device(bucket.first.parameter, settings)
 
     def _found(self, row: int, entry: Entry) -> FoundState:
         roster, group = self._roster, self._groups[row]
@@ -190,7 +195,10 @@ class Placer:
             views[operand.name] = view if operand.packed else view.permuted(order)
         views.update((key, host.view(entries[0][key], first.name)) for key in program.scalars)
         bucket.views, bucket.addresses = views, self._addresses(views, bucket.parameters, entries)
-        if bucket.engine.name != "array" and first.view.size and not bucket.addresses.all():
+        usable = bucket.addresses.all() and all(
+            v.is_readable and v.device == first.view.device for v in views.values()
+        )
+        if bucket.engine.name not in PORTABLE and first.view.size and not usable:
             raise RuntimeError(f"{first.name} or its state has no memory for a kernel to use")
         for operand in program.state if (bucket.sizes != first.view.size).any() else ():
             if (host.sizes([entry[operand.name] for entry in entries]) != bucket.sizes).any():
@@ -201,7 +209,7 @@ class Placer:
             all(v.contiguous for v in views.values()),
         )
         paired = len(first.view.shape) > first.parameter.ndim
-        flags = paired, chosen.lazy, chosen.differentiable, chosen.capturable
+        flags = paired, chosen.lazy, chosen.differentiable
         return Task(program, rows, views, bucket.addresses, bucket.sizes, contiguous, order, *flags)
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from adamite.core import options
 from adamite.core.groups import Group, GroupWatch, Roster
-from adamite.core.host import Host
+from adamite.core.host import PORTABLE, Host
 from adamite.core.joins import StageRunner, check_overall
 from adamite.core.placement import Bucket, EngineKey, Placer, State
 from adamite.engines.extents import Extents
-from adamite.engines.memory import Binding, Engine, Rows, Tables, Task
+from adamite.engines.memory import Binding, Engine, Rows, Tables, Task, View
 from adamite.engines.stages import stages_of
 from adamite.ops import ITEMSIZE, Array
 from adamite.program import hyperparameters
@@ -62,6 +62,7 @@ class Plan:
         self._placed: list[Any] = [None] * len(self.parameters)  # each row's task and engine
         self._engines: dict[EngineKey, Engine] = {}
         self.engines: list[Engine] = []
+        self._finders: list[Engine] = []
         self._state_type: type | None = None
         self._swept = False
 
@@ -97,10 +98,21 @@ class Plan:
             held[0] = readable(state)
             self._state_type = type(state) if held[0] is state else None
         outcome = self._snapshot.check(held)
-        if outcome == CLEAN:
-            return held
         if outcome == CHANGED:
             return None
+        if outcome != CLEAN:
+            self._follow(state, gradients, held)
+        for engine in self._finders:
+            engine.find_arrays(state, self._keys, gradients)
+        return held
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether a step consists of the host's own operations alone."""
+        return len(self._finders) == len(self.engines)
+
+    def _follow(self, state: State, gradients: list[Array], held: list[Any]) -> None:
+        """Act on what the snapshot has found."""
         (stale, odd), self._swept = self._snapshot.findings(), False
         entries: dict[int, Any] = {}
         if stale:
@@ -115,7 +127,6 @@ class Plan:
             if (bad := engine.check_entries()) is not None:
                 self._host.gradient(gradients[bad], self.parameters[bad], self.roster.name(bad))
                 raise IndexError(f"{self.roster.name(bad)}: its sparse gradient has a bad index")
-        return held
 
     def _place(
         self, rows: Rows, state: State, gradients: list[Array], held: list[Any]
@@ -160,7 +171,7 @@ class Plan:
         placed = task, engine, bucket.engine
         for row in rows:
             self._placed[row] = placed
-        if bucket.engine.name == "array":
+        if bucket.engine.name == "whole":
             return False
         for group in (
             set(self.roster.group_of[rows].tolist()) if bucket.engine.name == "cpu" else ()
@@ -172,8 +183,7 @@ class Plan:
         if plain and host.gradient(gradient, bucket.parameters[0], "") is gradient:
             view = host.view(gradient, "")
             if engine.bind(task, rows, gradient, view, entries[0]) is Binding.BY_ADDRESS:
-                (low, high), more = view.reach, (task.sizes - view.size) * ITEMSIZE[view.dtype]
-                self._snapshot.expect(rows, gradients, low, high + more)
+                self._expect(rows, gradients, view, task.sizes - view.size)
         if not entries[0]:
             entries = [entry if isinstance(entry, dict) else {} for entry in entries]
         if not all(map(is_readable, {type(entry): entry for entry in entries}.values())):
@@ -187,6 +197,7 @@ class Plan:
         if key not in self._engines:
             self._engines[key] = self._host.engine(key.name, self._tables, like)
             self.engines = [self._engines[each] for each in sorted(self._engines)]
+            self._finders = [engine for engine in self.engines if engine.finds_arrays]
         return self._engines[key]
 
     def _bind_gradient(
@@ -210,18 +221,24 @@ class Plan:
         if self._is_written(low, high, gradients):
             gradient = gradients[row] = host.copy(gradient)
             view = host.view(gradient, name)
-        if view and view.size and not view.address and key.name != "array":
+        if view and view.size and not view.is_readable and key.name not in PORTABLE:
             raise RuntimeError(f"the gradient of {name} has no memory that a kernel could read")
         addresses[row] = (view and view.address) or 1
         entry = entries[row] if row in entries else state.get(self._keys[row], {})
         binding = engine.bind(task, [row], gradient, view, entry)
         if binding is Binding.DECLINED:
             addresses[row] = 0
-            self._engine(key._replace(name="array"), parameter).bind(
+            self._engine(key._replace(name="portable"), parameter).bind(
                 task, [row], gradient, view, entry
             )
         elif binding is Binding.BY_ADDRESS and view:
-            self._snapshot.expect([row], gradients, *view.reach)
+            self._expect([row], gradients, view, 0)
+
+    def _expect(self, rows: Rows, gradients: list[Array], first: View, more_elements: Any) -> None:
+        low, high = first.reach
+        high += more_elements * ITEMSIZE[first.dtype]
+        # A snapshot cannot tell the reach of what has no true address.
+        self._snapshot.expect(rows, gradients, *((low, high) if first.is_readable else (0, 0)))
 
     def _is_written(self, start: int, end: int, gradients: Sequence[Array]) -> bool:
         if not self._extents.touches(start, end):

@@ -44,6 +44,7 @@ class FoundState:
     entry: Entry  # less what we added, and the user's changes have made stale
     formats: dict[Slot, Format]  # of each slot that is there
     order: Dims  # in which elements are numbered: that of their blocks, or of memory
+    on_device: bool  # where its scalars are to be
     own_residual: bool = False
 
     @classmethod
@@ -66,7 +67,11 @@ class FoundState:
                 f"{name}: differentiable=True needs weights and state of 32 bits or more, "
                 "as stochastic rounding has no derivative"
             )
-        found = cls(host, name, parameter, view, options, program, loading, entry, {}, view.order)
+        on_device = host.keeps_scalars_on_device(parameter, settings)
+        if on_device and not host.has_float64(parameter):
+            program = replace(program, scalar_dtypes=tuple((k, "float32") for k in program.scalars))
+        given = host, name, parameter, view, options, program, loading, entry
+        found = cls(*given, {}, view.order, on_device)
         if entry:
             check_version(int(entry.get("format_version", 1)), f"the state of {name}")
             found._read()
@@ -141,17 +146,18 @@ class FoundState:
             if any_width and both and found.dtype in FLOATS:  # type: ignore[union-attr]
                 wider = max(wanted.dtype, found.dtype, key=ITEMSIZE.__getitem__)  # type: ignore[attr-defined,union-attr]
                 formats[index] = replace(wanted, dtype=wider)  # type: ignore[type-var]
-        scalars = {
-            key: self.host.scalar_dtype(self.entry.get(key), self.parameter)
-            for key in program.scalars
-        }
-        narrow = tuple(
-            (key, dtype)
-            for key, dtype in scalars.items()
-            if dtype == "float32" or (key == "step" and dtype in ("int64", "int32"))
-        )
+        narrow = dict(program.scalar_dtypes)
+        for key in program.scalars:
+            dtype = self.scalar_dtype(self.entry.get(key))
+            if dtype == "float32" or (key == "step" and dtype in ("int64", "int32")):
+                narrow[key] = dtype
         if narrow or tuple(formats) != program.formats:
-            self.program = replace(program, formats=tuple(formats), scalar_dtypes=narrow)
+            self.program = replace(
+                program, formats=tuple(formats), scalar_dtypes=(*narrow.items(),)
+            )
+
+    def scalar_dtype(self, value: object) -> str | None:
+        return self.host.scalar_dtype(value, self.parameter, self.on_device)
 
     def check(self) -> dict[str, View]:
         """Refuse state that cannot be this parameter's. Returns a view of each of its arrays."""

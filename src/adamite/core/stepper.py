@@ -82,6 +82,8 @@ class Stepper:
             norm = plan.report(1)
             self.norm, scale = (0.0, scale) if norm is None else (norm, plan.report(0))
         skipped = self.skipped = scale != scale
+        if not isinstance(skipped, bool) and not isinstance(self.skipped_count, int):
+            skipped = self.host.to_device(skipped, self.skipped_count)
         self.skipped_count += skipped
         self.taken -= skipped is True
         for rule in {rule for rule, _ in plan.sharing}:
@@ -108,6 +110,10 @@ class Stepper:
         for column, (name, initial) in enumerate(rule.shared.items(), 1 + plan.clips):
             value, old = plan.report(column, row), groups[group_of[row]].get(name, initial)
             if not isinstance(value, float):
-                value = value + 0 if skipped is False else self.host.where(skipped, old, value)
+                value = (
+                    value + 0
+                    if skipped is False
+                    else self.host.where(self.host.to_device(skipped, value), old, value)
+                )
             for index in chosen:
                 groups[index][name] = value

@@ -20,6 +20,10 @@ Rows = list[int]
 """A plan has a row for each parameter, in the order of the groups."""
 
 
+UNREADABLE = 2**60
+"""Where a device hides its addresses, they are made up from here, to tell what overlaps."""
+
+
 class View(NamedTuple):
     """Where an array's elements lie. A complex array is real, with a last dimension of 2."""
 
@@ -47,6 +51,10 @@ class View(NamedTuple):
     def reach(self) -> tuple[int, int]:
         """The first byte, and the one past the last, as offsets from `address`."""
         return _reach(self.shape, self.strides, ITEMSIZE[self.dtype])
+
+    @property
+    def is_readable(self) -> bool:
+        return 0 < self.address < UNREADABLE
 
     def permuted(self, order: Dims) -> "View":
         if order == tuple(range(len(order))):
@@ -106,7 +114,6 @@ class Task:
     paired: bool = False  # the last dimension holds the parts of complex numbers
     lazy: bool = False
     differentiable: bool = False
-    capturable: bool = False
 
     def of_shape(self, shape: Dims) -> "Task":
         """With the views of a member that has this shape, in `order`."""
@@ -169,7 +176,7 @@ class Line(NamedTuple):
 class Binding(Enum):
     BY_ADDRESS = 1  # from now on, a gradient with this layout need come only as an address
     ONCE = 2
-    DECLINED = 3  # the array engine is to take this step
+    DECLINED = 3  # the portable engine is to take this step
 
 
 class Engine(ABC):
@@ -180,6 +187,7 @@ class Engine(ABC):
     """
 
     takes_entries = False  # it has `bind_entries`
+    finds_arrays = False  # it has `find_arrays`, and reads no memory through an address
     joins_alone = False  # given `joining`, it first pools the last stage's `parts` by itself
 
     parts: Array
@@ -203,6 +211,12 @@ class Engine(ABC):
 
     def bind_entries(self, task: Task, row: int, shape: Sequence[int], given: Sparse) -> bool:
         """True if the row's last gradient was of another kind."""
+        raise NotImplementedError
+
+    def find_arrays(
+        self, state: Mapping[Any, Any], keys: Sequence[Any], gradients: Sequence[Array]
+    ) -> None:
+        """After the last `bind`: take this step's arrays. `keys` find each row's state."""
         raise NotImplementedError
 
     def check_entries(self) -> int | None:

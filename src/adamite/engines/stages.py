@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
-from adamite.engines.trace import Graph, Node, Tracer, Varies, ancestors, copied
+from adamite.engines.trace import Graph, Node, PairTracer, Tracer, Varies, ancestors, copied
 from adamite.ops import Operand, Over
 from adamite.program import Program
 
@@ -84,7 +84,7 @@ class Stages:
 
 @cache
 def stages_of(program: Program, has_float16: bool) -> Stages:
-    xp = Tracer(has_float16)
+    xp = (PairTracer if program.paired else Tracer)(has_float16)
     scalars = {
         name: xp.uniform(Cell("scalars", k), program.scalar_dtype(name))
         for k, name in enumerate(program.scalars)
@@ -121,23 +121,8 @@ def stages_of(program: Program, has_float16: bool) -> Stages:
     )
 
 
-@cache
 def reads_weight(program: Program) -> bool:
-    """Whether what is subtracted from the weight, or the new state, depends on the weight."""
-    xp = Tracer()
-    given = [
-        {name: xp.uniform(name) for name in names} for names in (program.numbers, program.scalars)
-    ]
-    weight, gradient, *values = (
-        xp.load(Operand(name, program.precision))
-        for name in ("weight", "gradient", *(s.name for s in program.slots))
-    )
-    slots = {slot.name: value for slot, value in zip(program.slots, values, strict=True)}
-    descent, outcome = program.descend(
-        xp, program.advance(xp, given[0], given[1], xp.uniform(SCALE)), weight, gradient, slots
-    )
-    results = (x for part in outcome for x in part.values() if isinstance(x, Node))
-    return any(node is weight for node in ancestors([descent, *results]))
+    return any("weight" in stage.elementwise.reads for stage in stages_of(program, True).stages)
 
 
 def _reductions(calls: Sequence[Node]) -> dict[int, Reduction]:
@@ -208,3 +193,12 @@ def _stage(
     copies = copied(cells.values(), once, as_cell)
     prepare = Graph((), (), {cell: copies[node.index] for cell, node in cells.items()})
     return Stage(prepare, elementwise, tuple(reduction for reduction, _ in sums))
+
+
+def reduced_dims(over: Over, rank: int, paired: bool) -> tuple[int, ...]:
+    """A row runs along the last dimension, and a column along the one before. A vector is a row."""
+    last = rank - 1 - paired
+    if over in ("row", "column"):
+        along = last if over == "row" else last - 1
+        return (*[along] * (along >= 0), *[rank - 1] * paired)
+    return tuple(range(rank))

@@ -158,6 +158,21 @@ class Tracer(Ops):
         return self.node("block_min", (x,), x.dtype, varies=Varies.BY_BLOCK)
 
 
+class PairTracer(Tracer):
+    """For complex numbers, as neighbouring pairs. Only the portable engine runs its graphs."""
+
+    def square(self, x: Node) -> Node:
+        return self.node("pair_sum", (x * x,), x.dtype)
+
+    def modulus(self, x: Node) -> Node:
+        return self.sqrt(self.square(x))
+
+    def sign(self, x: Node) -> Node:
+        if x.varies == Varies.BY_CALL:
+            return super().sign(x)
+        return x / self.where(self.modulus(x) == 0, inf, self.modulus(x))
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A traced computation.

@@ -5,7 +5,7 @@ from typing import Any
 from adamite import rules
 from adamite.core import options
 from adamite.core.docstrings import documented
-from adamite.core.options import ResidualBits, StateBits
+from adamite.core.options import EngineName, ResidualBits, StateBits
 from adamite.numpy.optimizer import Optimizer, Rate
 
 
@@ -42,6 +42,7 @@ class Adam(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -78,6 +79,7 @@ class AdamW(Adam):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         Optimizer.__init__(self, params, locals() | {"decoupled_weight_decay": True})
 
@@ -112,6 +114,7 @@ class Adamax(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -149,6 +152,7 @@ class NAdam(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -185,6 +189,7 @@ class RAdam(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -222,6 +227,7 @@ class Adopt(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -257,6 +263,7 @@ class Lamb(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -293,6 +300,7 @@ class Lion(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals() | options.first_rate(lr, decoupled_weight_decay))
 
@@ -327,6 +335,7 @@ class Adagrad(Optimizer):
         lazy: bool | None = None,
         state_bits: StateBits = None,
         residual_bits: ResidualBits = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -362,6 +371,7 @@ class RMSprop(Optimizer):
         lazy: bool | None = None,
         state_bits: StateBits = None,
         residual_bits: ResidualBits = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -397,6 +407,7 @@ class SGD(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -431,5 +442,6 @@ class SparseAdam(Optimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())

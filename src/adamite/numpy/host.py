@@ -12,7 +12,9 @@ from adamite.core.host import Host, check_gradient, check_indices
 from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.native import address_of
 from adamite.engines.memory import Engine, Sparse, Tables, View
-from adamite.ops import FLOATS, ITEMSIZE, Array, Reducer
+from adamite.engines.portable.arrays import NumpyOps
+from adamite.engines.portable.engine import PortableEngine
+from adamite.ops import FLOATS, ITEMSIZE, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout, numpy_layout
 from adamite.snapshots.public import Attributes
@@ -20,8 +22,6 @@ from adamite.spec import Dims, Settings, inverse, permute
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
 _COMPLEX = {real: whole for whole, real in _REAL.items()}
-# bfloat16 state is kept as its bits: that needs no ml_dtypes, and survives np.savez.
-_STORED_AS = {"bfloat16": "uint16"}
 _MEANS = {"uint16": "bfloat16", **_REAL}
 _CACHE_LINE = 64
 _WIDE = np.dtype(np.float32), np.dtype(np.float64)
@@ -35,7 +35,7 @@ def _of_gradient(x: Array) -> tuple[Any, int, int]:
     return (type(x), x.shape, x.strides, x.dtype), address_of(x), sys.maxsize
 
 
-class NumpyHost(Host):
+class NumpyHost(NumpyOps, Host):
     array_type = np.ndarray
     attributes = Attributes(_of_written, _of_written, _of_gradient)
 
@@ -43,48 +43,10 @@ class NumpyHost(Host):
         return numpy_layout()
 
     def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
-        return "cpu"
+        return "portable" if settings.portable else "cpu"
 
     def engine(self, name: str, tables: Tables, like: Array) -> Engine:
-        return CpuEngine(tables, beside_torch=False)
-
-    def sqrt(self, x: Array) -> Array:
-        return np.sqrt(x)
-
-    def where(self, condition: Array, a: Array, b: Array) -> Array:
-        return np.where(condition, a, b)
-
-    def cast(self, x: Array, dtype: str) -> Array:
-        return np.asarray(x).astype(dtype, copy=False)
-
-    def bitcast(self, x: Array, dtype: str) -> Array:
-        return x.view(_STORED_AS.get(dtype, dtype))
-
-    def block_max(self, x: Array) -> Array:
-        return x.max(axis=-1, keepdims=True)
-
-    def block_min(self, x: Array) -> Array:
-        return x.min(axis=-1, keepdims=True)
-
-    def real(self, x: Array) -> Array:
-        x = np.asarray(x)
-        return x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
-
-    def permute(self, x: Array, order: Dims) -> Array:
-        return x.transpose(order)
-
-    def padded(self, x: Array, length: int) -> Array:
-        result = np.zeros(length, x.dtype)
-        result[: len(x)] = x
-        return result
-
-    def positions(self, start: int, shape: Dims, like: Array) -> Array:
-        return np.arange(start, start + prod(shape)).astype(np.int32).reshape(shape)
-
-    def reduce_dims(self, op: Reducer, x: Array, dims: Dims) -> Array:
-        if op == "max":
-            return x.max(dims, keepdims=True, initial=-np.inf)
-        return (x * x if op == "squares" else x).sum(dims, keepdims=True)
+        return CpuEngine(tables, False) if name == "cpu" else PortableEngine(self, tables, like)
 
     def key(self, parameter: Array, name: str) -> Hashable:
         return name
@@ -216,10 +178,10 @@ class NumpyHost(Host):
             return x.view(_COMPLEX[_name(x.dtype)])[..., 0]
         return x
 
-    def scalar(self, value: Array, parameter: Array) -> Array:
+    def scalar(self, value: Array, parameter: Array, on_device: bool) -> Array:
         return np.array(np.asarray(value).item(), np.float64)
 
-    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+    def scalar_dtype(self, value: object, parameter: Array, on_device: bool) -> str | None:
         if not isinstance(value, np.ndarray) or value.size != 1 or not value.flags.writeable:
             return None
         return _name(value.dtype) if value.dtype.isnative and value.flags.aligned else None

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from adamite.engines.frame import ArrayOps, Frame
-from adamite.engines.replay import replay
-from adamite.engines.stages import Reduction, stages_of
-from adamite.formats.base import decode_slots, encode_slots
+from adamite.engines.portable.arrays import ArrayOps
+from adamite.engines.portable.evaluate import is_number
+from adamite.engines.portable.frame import Frame
+from adamite.engines.portable.stage import Prepared, listing_of
+from adamite.engines.stages import SCALE, Cell, Reduction, stages_of
+from adamite.formats.base import encode_slots
 from adamite.formats.floats import Floats
-from adamite.ops import Array, Ops, Reducer
-from adamite.program import Outcome, Program, noise_at
-from adamite.rules.base import quotient
+from adamite.ops import Array, Operand
+from adamite.program import Program, noise_at
 from adamite.spec import Dims, StateSpec
 
 Arrays = Mapping[str, Array]
@@ -25,6 +27,15 @@ Arrays = Mapping[str, Array]
 class JaxOps(ArrayOps):
     def sqrt(self, x: Array) -> Array:
         return jnp.sqrt(x)
+
+    def exp(self, x: Array) -> Array:
+        return jnp.exp(x)
+
+    def expm1(self, x: Array) -> Array:
+        return jnp.expm1(x)
+
+    def upload(self, x: Array, like: Array) -> Array:
+        return self.cast(x, x.dtype.name)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return jnp.where(condition, a, b)
@@ -68,25 +79,13 @@ class JaxOps(ArrayOps):
     def broadcast(self, x: Array, shape: Dims) -> Array:
         return jnp.broadcast_to(x, shape)
 
-    def reduce_dims(self, op: Reducer, x: Array, dims: Dims) -> Array:
+    def reduce_dims(self, op: str, x: Array, dims: Dims) -> Array:
         x = self.cast(x, "float64")
-        if op == "max":
-            return x.max(dims, keepdims=True, initial=-jnp.inf)
-        return (x * x if op == "squares" else x).sum(dims, keepdims=True)
-
-
-class _PairOps(JaxOps):
-    """For complex numbers, as neighbouring pairs."""
-
-    def square(self, x: Array) -> Array:
-        pairs = (x * x).reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
-        return jnp.broadcast_to(pairs.sum(-1, keepdims=True), pairs.shape).reshape(x.shape)
-
-    def modulus(self, x: Array) -> Array:
-        return jnp.sqrt(self.square(x))
-
-    def sign(self, x: Array) -> Array:
-        return quotient(self, x, self.modulus(x)) if x.ndim else super().sign(x)
+        return (
+            x.max(dims, keepdims=True, initial=-jnp.inf)
+            if op == "max"
+            else x.sum(dims, keepdims=True)
+        )
 
 
 XP = JaxOps()
@@ -114,15 +113,18 @@ def initial_state(program: Program, weight: Array, initial: Mapping[str, Any]) -
         for name, (shape, dtype) in spec.arrays().items()
     }
     if initial:
-        frame, wide = Frame(XP, weight.shape, program.blocked), weight.astype(program.precision)
+        frame, wide = (
+            Frame(XP, weight.shape, program.blocked, weight),
+            weight.astype(program.precision),
+        )
         starts = {slot.name: initial.get(slot.name, 0) for slot in program.slots}
         values = {
             k: frame.to_lanes(wide if isinstance(x, str) else jnp.zeros_like(wide) + x)
             for k, x in starts.items()
         }
-        stored = encode_slots(XP, program.slots, values, noise_at(XP, frame.position(weight), 0))
+        stored = encode_slots(XP, program.slots, values, noise_at(XP, frame.position(), 0))
         state |= {
-            o.name: frame.unload(stored[o.name], o) for o in program.state if o.name in stored
+            o.name: frame.unloaded(stored[o.name], o) for o in program.state if o.name in stored
         }
     return state | {name: XP.cast(x, "float64") for name, x in scalars_in_state(program).items()}
 
@@ -147,71 +149,72 @@ class Way(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))  # so that leaves of one shape are traced once
-def run(
-    way: Way,
-    program: Program,
-    stop: int,
-    coefficients: Arrays,
-    overall: Sequence[Array],
-    leaf: Leaf,
-) -> Result | dict[int, Array]:
-    """Run the stages up to `stop`, given the earlier ones' reductions over all leaves.
+def _run_stage(
+    program: Program, stage: int, fixed: Any, uniforms: Mapping[int, Array], arrays: Arrays
+) -> tuple[dict[str, Array], dict[Reduction, Array]]:
+    """The arrays that change, and the leaf's part of each reduction.
 
-    Unless that stage is the last, it gives this leaf's part of its own, by column.
+    `fixed` has the uniforms that are known to be 0 or 1, which spare an operation.
     """
-    xp, kinds = _PairOps() if jnp.iscomplexobj(leaf.gradient) else XP, leaf
-    if not way.rounded:
-        program, leaf = _unrounded(program, leaf)
-    arrays = {
-        **leaf.state,
-        "gradient": XP.real(leaf.gradient),
-        "weight": leaf.weight if leaf.weight is None else XP.real(leaf.weight),
-    }
-    frame = Frame(xp, arrays["gradient"].shape, program.blocked, paired=xp is not XP)
-    apply = Frame.apply if way.whole_step else _update
-    found: dict[Reduction, Array] = {}
-
-    def known(each: Reduction) -> Array:
-        return overall[each.column] if each.over == "all" else found[each]
-
-    for stage in range(stop + 1):
-        gathered, outcome = replay(
-            xp,
-            frame,
-            program,
-            stage,
-            known,
-            None,
-            lambda ops: apply(frame, ops, program, coefficients, arrays),
-        )
-        found |= gathered
-    if outcome is None:
-        return {each.column: x for each, x in gathered.items() if each.over == "all"}
-    new = outcome.arrays | {name: outcome.scalars[name] for name in scalars_in_state(program)}
-    dtype = kinds.weight.dtype if way.whole_step else _update_dtype(program, kinds)
-    value, shared = (
-        _like(new.pop("weight"), dtype),
-        {k: outcome.reports[k] for k in program.rule.shared},
-    )
-    return Result(
-        value, {k: jnp.astype(new.get(k, old), old.dtype) for k, old in kinds.state.items()}, shared
-    )
+    gradient, listed = arrays["gradient"], {name: [x] for name, x in arrays.items()}
+    frame = Frame(XP, gradient.shape, program.blocked, gradient, paired=program.paired)
+    outputs, sums = listing_of(program, stage).run(XP, frame, listed, {**dict(fixed), **uniforms})
+    operands = {o.name: o for o in (*program.operands, Operand("update", program.precision))}
+    return {name: frame.unloaded(x, operands[name]) for name, x in outputs.items()}, sums
 
 
-def _update(
-    frame: Frame, xp: Ops, program: Program, coefficients: Arrays, arrays: Arrays
-) -> Outcome:
-    stored = {o.name: frame.load(arrays[o.name], o) for o in program.state}
-    old = decode_slots(xp, program.slots, stored, program.precision)
-    g, w = (
-        x if x is None else frame.to_lanes(x.astype(program.precision))
-        for x in (arrays["gradient"], arrays["weight"])
-    )
-    descent, outcome = program.descend(xp, coefficients, w, g, old)
-    noise = program.noise(xp, frame.position(g), coefficients["step"])
-    new = encode_slots(xp, program.slots, outcome.arrays, noise)
-    kept = {o.name: frame.unload(new[o.name], o) for o in program.state if o.name in new}
-    return outcome._replace(arrays=kept | {"weight": frame.from_lanes(-descent)})
+class _Stepping:
+    """One leaf on its way through the stages."""
+
+    def __init__(self, way: Way, program: Program, leaf: Leaf) -> None:
+        self._way, self._given = way, leaf
+        if not way.rounded:
+            program, leaf = _unrounded(program, leaf)
+        paired, updates = bool(jnp.iscomplexobj(leaf.gradient)), not way.whole_step
+        self.program = replace(program, gradient=program.precision, paired=paired, updates=updates)
+        self._scalars = {name: leaf.state[name] for name in scalars_in_state(program)}
+        self._arrays = {o.name: leaf.state[o.name] for o in program.state}
+        self._arrays["gradient"] = XP.real(leaf.gradient)
+        if leaf.weight is not None:
+            self._arrays["weight"] = XP.real(leaf.weight)
+        self._totals: dict[int, Array] = {}
+
+    def run(
+        self, stage: int, common: Mapping[Any, Array], alike: dict[Program, Prepared]
+    ) -> dict[Reduction, Array]:
+        """Gives its reductions. `alike` has what other leaves have prepared for the stage."""
+        program, listing = self.program, listing_of(self.program, stage)
+
+        def read(cell: Cell) -> Array:
+            if cell.table == "scalars":
+                return XP.cast(
+                    {**common, **self._scalars}[[*program.scalars][cell.column]], "float64"
+                )
+            if cell.table == "totals":
+                return self._totals[cell.column]
+            return common[program.numbers[cell.column] if cell.table == "numbers" else cell]
+
+        if self._totals or self._scalars or program not in alike:
+            alike[program] = listing.prepare(XP, read)
+        self._prepared = prepared = alike[program]
+        fixed = {k: x for k, x in prepared.uniforms.items() if is_number(x) and x in (0, 1)}
+        traced = {k: x for k, x in prepared.uniforms.items() if k not in fixed}
+        arrays = {k: x for k, x in self._arrays.items() if k in (*listing.reads, "gradient")}
+        self._outputs, sums = _run_stage(program, stage, (*fixed.items(),), traced, arrays)
+        self._totals |= {each.column: x for each, x in sums.items() if each.over == "tensor"}
+        self._arrays |= {each.operand.name: x for each, x in sums.items() if each.is_line}
+        return sums
+
+    def result(self) -> Result:
+        leaf, program = self._given, self.program
+        new = self._outputs | self._prepared.scalars
+        if self._way.whole_step:
+            value = _like(new["weight"], leaf.weight.dtype)
+        else:
+            value = _like(new["update"], _update_dtype(program, leaf))
+        state = {k: jnp.astype(new.get(k, old), old.dtype) for k, old in leaf.state.items()}
+        shared = {k: XP.cast(self._prepared.reports[k], "float64") for k in program.rule.shared}
+        return Result(value, state, shared)
 
 
 def _update_dtype(program: Program, leaf: Leaf) -> Any:
@@ -235,19 +238,22 @@ def _unrounded(program: Program, leaf: Leaf) -> tuple[Program, Leaf]:
 
 
 def run_all(
-    way: Way, programs: Sequence[Program], coefficients: Sequence[Arrays], leaves: Sequence[Leaf]
+    way: Way, programs: Sequence[Program], numbers: Arrays, count: Array, leaves: Sequence[Leaf]
 ) -> list[Result]:
     """Step these leaves, which are all that have a gradient."""
-    stages, given = (
-        stages_of(programs[0], True),
-        list(zip(programs, coefficients, leaves, strict=True)),
-    )
-    overall: list[Array] = []
-    for each in stages.overall:
-        if each.column == 0 or each.stage != stages.overall[each.column - 1].stage:
-            parts = [
-                run(way, p, each.stage, c, overall[: each.column], leaf) for p, c, leaf in given
-            ]
-        values = jnp.stack([part[each.column] for part in parts])
-        overall.append(values.max() if each.op == "max" else values.sum())
-    return [run(way, p, len(stages.stages) - 1, c, overall, leaf) for p, c, leaf in given]
+    common: dict[Any, Array] = {"step": count, SCALE: np.float64(1)}
+    common |= {
+        k: np.float64(x) if isinstance(x, int | float) else XP.cast(x, "float64")
+        for k, x in numbers.items()
+    }
+    stages = stages_of(programs[0], True)
+    steppings = [_Stepping(way, *pair) for pair in zip(programs, leaves, strict=True)]
+    for stage in range(len(stages.stages)):
+        alike: dict[Program, Prepared] = {}
+        parts = [each.run(stage, common, alike) for each in steppings]
+        for each in (x for x in stages.overall if x.stage == stage):
+            values = jnp.stack([part[each] for part in parts])
+            common[Cell("common", 1 + each.column)] = (
+                values.max() if each.op == "max" else values.sum()
+            )
+    return [each.result() for each in steppings]

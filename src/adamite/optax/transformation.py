@@ -103,7 +103,9 @@ class _Optimizer:
         """Extra arguments are for other links of a chain, as is usual in optax."""
         if params is None:
             decays = not _is_zero(self.numbers.get("weight_decay", 0))
-            if decays or reads_weight(Settings(self.rule).program("float32", 0)):
+            if decays or reads_weight(
+                replace(Settings(self.rule).program("float32", 0), updates=True)
+            ):
                 what = "weight decay" if decays else "this rule"
                 raise ValueError(f"{what} needs the parameters: call update(grads, state, params)")
         return self._run(Way(whole_step=False), updates, state, params)
@@ -233,16 +235,7 @@ def _differentiable(
     traced = {name: jnp.asarray(value) for name, value in numbers.items() if name not in fixed}
 
     def in_numpy(way: Way, traced: Any, count: Array, leaves: Sequence[Leaf]) -> list[Result]:
-        def advance(program: Program, state: Mapping[str, Array]) -> dict[str, Array]:
-            scalars = {name: state[name] for name in leaf.scalars_in_state(program)}
-            scalars["step"] = leaf.XP.cast(count, "float64")
-            return program.advance(leaf.XP, fixed | traced, scalars, 1.0) | {"step": count + 1}
-
-        alike = {p: advance(p, {}) for p in set(programs) if not leaf.scalars_in_state(p)}
-        coefficients = [
-            alike.get(p) or advance(p, x.state) for p, x in zip(programs, leaves, strict=True)
-        ]
-        results = leaf.run_all(way, programs, coefficients, [*map(joined, leaves)])
+        results = leaf.run_all(way, programs, fixed | traced, count, [*map(joined, leaves)])
         return [*map(cut_like, results, leaves)]
 
     fastest: Any = partial(in_numpy, way)

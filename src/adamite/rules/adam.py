@@ -133,6 +133,7 @@ class RAdam(Adam):
         c = super().coefficients(xp, h, t, scalars)
         limit = 2 / (1 - h.beta2) - 1
         samples = limit - 2 * t * h.beta2**t / (1 - h.beta2**t)
+        samples = xp.minimum(samples, t)  # float32 could round it past that
         adaptive = self.has_enough(h, samples)
         kept = (samples - 4) * (samples - 2) * limit
         whole = xp.where(adaptive, (limit - 4) * (limit - 2) * samples, 1.0)

@@ -1,20 +1,41 @@
 """Reads tensors through their public attributes, at the least cost that these allow."""
 
 from collections.abc import Hashable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from adamite.engines.memory import UNREADABLE
 from adamite.snapshots.public import Attributes
 from adamite.torch.sharded import PLAIN, local
 
+_MADE_UP = WeakIdKeyDictionary()  # each storage's address
+_SERIALS = count()
 
-def has_memory(x: Tensor) -> bool:
+
+def has_storage(x: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes that its strides point at."""
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not (x.is_cpu or x.is_cuda):
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or x.is_meta:
         return False
     return torch._C._has_storage(x) and not torch._is_functional_tensor(x)
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether it also has a true address. On MPS, `data_ptr` starts from a buffer's handle."""
+    return (x.is_cpu or x.is_cuda) and has_storage(x)
+
+
+def address_of(x: Tensor) -> int:
+    """For a tensor that `has_storage`. Where the true one is hidden, it is made up."""
+    if x.is_cpu or x.is_cuda:
+        return x.data_ptr()
+    storage = x.untyped_storage()
+    if storage not in _MADE_UP:
+        _MADE_UP[storage] = UNREADABLE + next(_SERIALS) % 2**24 * 2**38
+    return int(_MADE_UP[storage] + x.storage_offset() * x.itemsize)
 
 
 def is_opaque(x: Tensor) -> bool:
@@ -41,8 +62,6 @@ def kind(x: Any, shape: Sequence[int] | None) -> Hashable:
     try:
         own, size, dtype, device = x.shape, x.nbytes, x.dtype, x.get_device()
         if not x.data_ptr() or x.is_neg() or (dtype.is_complex and x.is_conj()):
-            return None
-        if device >= 0 and not x.is_cuda:
             return None
         fit: Any = own == shape or shape is None
         fit = (own, fit) if size == dtype.itemsize or dtype.is_complex else fit or (own, shape)

@@ -15,7 +15,8 @@ from adamite.core.stepper import Stepper
 from adamite.engines.stages import stages_of
 from adamite.rules import Rule
 from adamite.torch import partitions, sharded
-from adamite.torch.host import HOST, gradients_of
+from adamite.torch.host import HOST, drop_unseen_plan, gradients_of
+from adamite.torch.internals import is_intercepted
 
 
 class StepInBackward:
@@ -101,6 +102,8 @@ class StepInBackward:
             partitions.check(plan, None, None)
             return plan
 
+        if is_intercepted():
+            drop_unseen_plan(stepper)
         stepper.step([alone], {parameter: optimizer.state[parameter]}, gradients_of, new_plan)
         parameter.grad = None
 

@@ -19,7 +19,7 @@ from adamite.core.plan import Plan
 from adamite.core.stepper import Stepper
 from adamite.torch import absent, checkpoint, partitions, sharded, sparse_weights
 from adamite.torch.backward import StepInBackward
-from adamite.torch.host import HOST
+from adamite.torch.host import HOST, drop_unseen_plan
 from adamite.torch.internals import (
     compiler_callback,
     global_post_hooks,
@@ -155,7 +155,7 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
         if self._rates.copies:
             self._rates.follow()
         if is_intercepted():
-            self._stepper.plan = None  # its kernels would write unseen
+            drop_unseen_plan(self._stepper)
         if HOST.capturing():
             self._check_capture()
         scale = self._amp_scale() if "found_inf" in self.__dict__ else 1.0
@@ -192,8 +192,12 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
             raise RuntimeError("GradScaler cannot work with step_in_backward")
         if not isinstance(found_inf, Tensor):
             return 1.0  # there were no gradients to inspect
-        scale = HOST.number(1.0 if grad_scale is None else grad_scale, found_inf).reciprocal()
-        scale = torch.where(HOST.number(found_inf, scale) != 0, torch.nan, scale)
+        scale = (
+            1.0
+            if grad_scale is None
+            else HOST.beside(grad_scale.reshape(()), found_inf).reciprocal()
+        )
+        scale = torch.where(found_inf.reshape(()) != 0, torch.nan, scale)
         return scale if HOST.must_stay(scale) else scale.item()
 
     @torch.compiler.disable
@@ -224,7 +228,7 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
         )
         for group in result.get("param_groups", ()):
             options.make_plain(group, skip="params")
-            for name in (*options.STORAGE, "ema_decay") if portable else ():
+            for name in (*options.RECEIVERS_OWN, "ema_decay") if portable else ():
                 group.pop(name, None)
         return result
 

@@ -98,7 +98,7 @@ def _merged(optimizer: OptimizerMixin, index: int, own: Group, saved: Group) -> 
                 f"of {type(optimizer).__name__}"
             )
     group = {name: own[name] for name in (*optimizer.defaults, *options.OWN) if name in own}
-    kept = (*options.STORAGE, "params")
+    kept = (*options.RECEIVERS_OWN, "params")
     group.update(deepcopy({key: value for key, value in saved.items() if key not in kept}))
     group.update({name: own[name] for name in ("params", "param_names") if name in own})
     if "update_rule" not in group:

@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 from adamite import rules
 from adamite.core import options
 from adamite.core.docstrings import documented
-from adamite.core.options import ResidualBits, StateBits
+from adamite.core.options import EngineName, ResidualBits, StateBits
 from adamite.torch.base import RuleOptimizer
 
 Betas = tuple[float | Tensor, float | Tensor]
@@ -50,6 +50,7 @@ class Adam(RuleOptimizer, optim.Adam):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -91,6 +92,7 @@ class AdamW(Adam, optim.AdamW):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         RuleOptimizer.__init__(self, params, locals() | {"decoupled_weight_decay": True})
 
@@ -129,6 +131,7 @@ class Adamax(RuleOptimizer, optim.Adamax):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -170,6 +173,7 @@ class NAdam(RuleOptimizer, optim.NAdam):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -210,6 +214,7 @@ class RAdam(RuleOptimizer, optim.RAdam):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -250,6 +255,7 @@ class Adopt(RuleOptimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -288,6 +294,7 @@ class Lamb(RuleOptimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -328,6 +335,7 @@ class Lion(RuleOptimizer):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals() | options.first_rate(lr, decoupled_weight_decay))
 
@@ -366,6 +374,7 @@ class Adagrad(RuleOptimizer, optim.Adagrad):
         lazy: bool | None = None,
         state_bits: StateBits = None,
         residual_bits: ResidualBits = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
         self._create_state()
@@ -413,6 +422,7 @@ class RMSprop(RuleOptimizer, optim.RMSprop):
         lazy: bool | None = None,
         state_bits: StateBits = None,
         residual_bits: ResidualBits = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -452,6 +462,7 @@ class SGD(RuleOptimizer, optim.SGD):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
 
@@ -487,6 +498,7 @@ class SparseAdam(RuleOptimizer, optim.SparseAdam):
         residual_bits: ResidualBits = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
+        engine: EngineName = None,
     ) -> None:
         super().__init__(params, locals())
         if any(p.is_sparse for group in self.param_groups for p in group["params"]):

@@ -1,9 +1,7 @@
 """torch tensors, as the shared code needs them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache, lru_cache, partial
-from importlib.util import find_spec
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,26 +11,30 @@ from torch import Tensor
 
 from adamite.core.groups import Roster
 from adamite.core.host import Host, Shards, check_gradient, check_indices
-from adamite.engines.array import ArrayEngine
+from adamite.core.stepper import Stepper
 from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Engine, Sparse, Tables, View
+from adamite.engines.portable.engine import PortableEngine
 from adamite.engines.stages import stages_of
 from adamite.ops import FLOATS, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout
 from adamite.spec import Dims, Settings
-from adamite.torch import entries, sharded, structs
+from adamite.torch import entries, sharded, structs, transfers, trial
 from adamite.torch.attributes import (
     ATTRIBUTES,
+    address_of,
     has_memory,
+    has_storage,
     is_opaque,
     is_within_storage,
     kind,
     kind_to_copy,
 )
-from adamite.torch.internals import is_intercepted
-from adamite.torch.ops import TorchOps, has_float64, real_name
+from adamite.torch.delegates import TorchDelegates
+from adamite.torch.internals import is_intercepted, is_traced
+from adamite.torch.ops import TorchOps, real_name, widest
 from adamite.torch.sharded import PLAIN
 
 _WORTH_JOINING = 2**20  # elements, in tensors for which one call each would cost more
@@ -40,8 +42,8 @@ _WORTH_JOINING = 2**20  # elements, in tensors for which one call each would cos
 
 def _usable(new: Tensor, parameter: Tensor) -> Tensor:
     if (
-        not has_memory(new)
-        and has_memory(sharded.local(parameter))
+        not has_storage(new)
+        and has_storage(sharded.local(parameter))
         and new.device == parameter.device
     ):
         raise RuntimeError(
@@ -67,13 +69,14 @@ def _on_huge_pages(arrays: list[Tensor]) -> list[Tensor]:
     return arrays
 
 
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
-
-
 def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
     return [parameter.grad for parameter in parameters]
+
+
+def drop_unseen_plan(stepper: Stepper) -> None:
+    """For a step that is intercepted: kernels would write unseen, and a tracer sees no plan."""
+    if stepper.plan and (is_traced() or not stepper.plan.is_portable):
+        stepper.plan = None
 
 
 class TorchHost(TorchOps, Host):
@@ -95,7 +98,9 @@ class TorchHost(TorchOps, Host):
         return sizes * 2 if len(arrays) and arrays[0].is_complex() else sizes
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return [*map(Tensor.data_ptr, arrays)]
+        return [
+            *map(Tensor.data_ptr if arrays[0].is_cpu or arrays[0].is_cuda else address_of, arrays)
+        ]
 
     def parameter(self, parameter: Array, name: str) -> View:
         view = self.view(parameter, name)
@@ -123,7 +128,7 @@ class TorchHost(TorchOps, Host):
             if gradient.is_conj() or gradient.is_neg():
                 gradient = gradient.resolve_conj().resolve_neg()
             self.view(gradient, f"the gradient of {name}")
-            if is_opaque(gradient) and has_memory(parameter):
+            if is_opaque(gradient) and has_storage(parameter):
                 gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(
                     gradient.detach()
                 )
@@ -147,13 +152,13 @@ class TorchHost(TorchOps, Host):
             raise ValueError(f"{name} is a lazily conjugated or negated view. Resolve it first")
         geometry = _geometry(x.shape, x.stride(), x.dtype)
         device = "cpu" if x.is_cpu else str(x.device)
-        if not has_memory(x):
+        if not has_storage(x):
             return View(0, *geometry, device)
         if not is_within_storage(x):
             raise ValueError(
                 f"{name} reaches past the end of its storage, which was freed or shrunk"
             )
-        return View(x.data_ptr(), *geometry, device)
+        return View(address_of(x), *geometry, device)
 
     def is_sparse(self, gradient: Array) -> bool:
         return bool(gradient.is_sparse)
@@ -191,8 +196,11 @@ class TorchHost(TorchOps, Host):
         arrays = _on_huge_pages([*map(make, models)])
         if sources is None:
             torch._foreach_zero_(arrays)
-        else:
-            torch._foreach_copy_(arrays, list(sources))
+            return arrays
+        pair = arrays[0], sources[0]
+        if any(x.dtype == torch.float64 for x in pair) and not all(map(self.has_float64, pair)):
+            sources = [x.cpu().to(dtype) for x in sources]  # where both dtypes exist
+        torch._foreach_copy_(arrays, list(sources))
         return arrays
 
     def as_parameter(self, x: Array, parameter: Array) -> Array:
@@ -200,17 +208,43 @@ class TorchHost(TorchOps, Host):
             x = torch.view_as_complex(x)
         return self.shard_like(x, parameter)
 
-    def scalar(self, value: Array, parameter: Array) -> Array:
-        # float32, as torch.optim has it, stops counting at 2^24.
-        result = self.number(value, parameter)
-        return _usable(result.detach().clone() if isinstance(value, Tensor) else result, parameter)
+    def keeps_scalars_on_device(self, parameter: Array, settings: Settings) -> bool:
+        if parameter.is_cpu:
+            return False
+        if parameter.is_cuda and (settings.capturable or self._wants_triton(parameter, settings)):
+            return True
+        # The host cannot know, without waiting, what the device has summed or has skipped.
+        summed = settings.rule.scalars and stages_of(settings.program("float32", 0), True).calls
+        return settings.clips or settings.counts_on_device or bool(summed)
 
-    def scalar_dtype(self, value: object, parameter: Array) -> str | None:
+    def has_float64(self, like: Array) -> bool:
+        return widest(like) == torch.float64
+
+    def scalar(self, value: Array, parameter: Array, on_device: bool) -> Array:
+        # float32, as torch.optim has it, stops counting at 2^24.
+        device, dtype = (
+            (parameter.device, widest(parameter)) if on_device else ("cpu", torch.float64)
+        )
+        if not isinstance(value, Tensor):
+            number = float(value.item() if hasattr(value, "item") else value)
+            return _usable(torch.full((), number, dtype=dtype, device=device), parameter)
+        value = value.detach().reshape(())
+        # The conversion is made where both dtypes exist.
+        moved = value.to(dtype).to(device) if value.is_cpu else value.to(device).to(dtype)
+        return _usable(moved.clone(), parameter)
+
+    def scalar_dtype(self, value: object, parameter: Array, on_device: bool) -> str | None:
         if not isinstance(value, Tensor) or value.numel() != 1:
             return None
-        placed = value.device == parameter.device if has_float64(parameter) else value.is_cpu
-        usable = placed and (has_memory(value) or not has_memory(sharded.local(parameter)))
+        placed = value.device == parameter.device if on_device else value.is_cpu
+        usable = placed and (has_storage(value) or not has_storage(sharded.local(parameter)))
         return self.dtype(value) if usable and not value.is_complex() else None
+
+    def wrap(self, x: Array) -> Array:
+        return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+
+    def detached(self, x: Array) -> Array:
+        return x.detach()
 
     def integers(self, values: Sequence[int]) -> Array:
         return torch.tensor(values, device="cpu")
@@ -230,23 +264,21 @@ class TorchHost(TorchOps, Host):
 
     def can_fetch(self, x: Array) -> bool:
         fake = isinstance(x, Tensor) and (x.is_meta or hasattr(x, "fake_mode"))
-        return not (fake or self.capturing() or is_intercepted())
+        return not (fake or self.capturing() or is_traced())
 
     def fetch(self, x: Array) -> Callable[[], Any]:
-        if not isinstance(x, Tensor):
-            return super().fetch(x)
-        copy = x.to("cpu", non_blocking=True, copy=True)
-        if x.is_cpu:
-            return copy.tolist
-        done = torch.Event(x.device)
-        done.record(torch.accelerator.current_stream(x.device))
-        return lambda: copy.tolist() if done.query() else None
+        return transfers.fetch(x) if isinstance(x, Tensor) else super().fetch(x)
 
     def non_finite(self, gradients: Sequence[Array]) -> Array:
         values = (g._values() if g.is_sparse else sharded.local(g) for g in gradients)
         flags = [~x.isfinite().all() for x in values]
-        device = next((flag.device for flag in flags if not flag.is_cpu), "cpu")
-        return torch.stack([x.to(device, non_blocking=True) for x in flags]) if flags else []
+        like = next((flag for flag in flags if not flag.is_cpu), None)
+        if like is not None:
+            flags = [
+                self.upload(np.bool_(x.item()), like) if x.is_cpu else x.to(like.device)
+                for x in flags
+            ]
+        return torch.stack(flags) if flags else []
 
     def assign(self, parameter: Array, values: Array) -> None:
         with torch.no_grad():
@@ -256,20 +288,35 @@ class TorchHost(TorchOps, Host):
         distributed = sharded.is_distributed(parameter)
         if settings.differentiable and distributed:
             raise ValueError("differentiable=True does not work on DTensors")
-        if settings.differentiable or is_intercepted() or not has_memory(sharded.local(parameter)):
-            return "array"
-        if distributed and stages_of(program, True).lines:
-            return "array"  # only its lines are tensors that ranks can pool
-        return "cpu" if parameter.is_cpu else "triton" if _has_triton() else "array"
+        local = sharded.local(parameter)
+        if settings.differentiable or is_traced() or not has_storage(local):
+            return "whole"
+        on_triton = self._wants_triton(local, settings)
+        if settings.portable or not (local.is_cpu or on_triton):
+            return "portable"
+        if is_intercepted():
+            return "whole"  # so that the kernels take over again afterwards
+        if (distributed or on_triton) and stages_of(program, True).lines:
+            return "portable"  # only its lines are tensors, which ranks can pool
+        if not on_triton:
+            return "cpu"
+        return (
+            "triton"
+            if trial.passes(self, program, local.device, settings.capturable)
+            else "portable"
+        )
+
+    def _wants_triton(self, parameter: Array, settings: Settings) -> bool:
+        return not (settings.portable or trial.why_not_triton(parameter.device))
 
     def engine(self, name: str, tables: Tables, like: Array) -> Engine:
         if name == "cpu":
             return CpuEngine(tables, beside_torch=True)
-        if name == "array":
-            return _AutogradAwareEngine(self, tables)
+        if name != "triton":
+            return PortableEngine(self, tables, like, name == "whole", TorchDelegates(self))
         from adamite.engines.triton.engine import TritonEngine
 
-        return TritonEngine(self, tables, like.device)
+        return TritonEngine(self, tables, like.device, partial(trial.passes, self))
 
     def will_write(self, parameters: Sequence[Array]) -> None:
         # Without this, a backward pass through an older graph would silently use new weights.
@@ -284,11 +331,11 @@ class TorchHost(TorchOps, Host):
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
     def check_placement(self, x: Array, parameter: Array, name: str) -> None:
-        if type(x) is Tensor and type(parameter) in PLAIN and has_memory(x):
+        if type(x) is Tensor and type(parameter) in PLAIN and has_storage(x):
             return
         sharded.check_placement(x, parameter, name)
         # A subclass with no memory of its own has no address for a kernel to use.
-        if not has_memory(sharded.local(x)) and has_memory(sharded.local(parameter)):
+        if not has_storage(sharded.local(x)) and has_storage(sharded.local(parameter)):
             raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")
 
     def shards(self, parameters: Sequence[Array]) -> Shards | None:
@@ -297,11 +344,6 @@ class TorchHost(TorchOps, Host):
             if sharded.dtensor_type() in set(map(type, parameters))
             else None
         )
-
-
-class _AutogradAwareEngine(ArrayEngine):
-    def recording(self, on: bool) -> AbstractContextManager[Any]:
-        return torch.set_grad_enabled(on)
 
 
 HOST = TorchHost()

@@ -27,6 +27,7 @@ _dispatch_modes = _private("torch", "_C._len_torch_dispatch_stack", _yes)
 _function_modes = _private("torch", "_C._len_torch_function_stack", _yes)
 _transformed = _private("torch", "_C._are_functorch_transforms_active", _yes)
 _proxy_mode = _private("torch.fx.experimental.proxy_tensor", "get_proxy_mode", _yes)
+_active_modes = _private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", None)
 _tracing = _private("torch", "_C._is_tracing", _yes)
 
 
@@ -35,3 +36,10 @@ def is_intercepted() -> bool:
     return bool(
         _dispatch_modes() or _transformed() or _tracing() or (_function_modes() and _proxy_mode())
     )
+
+
+def is_traced() -> bool:
+    """Whether operations are recorded or transformed, and not merely watched as by a counter."""
+    if _dispatch_modes() and (not _active_modes or any(x.is_infra_mode() for x in _active_modes())):
+        return True
+    return bool(_transformed() or _tracing() or (_function_modes() and _proxy_mode()))

@@ -1,16 +1,21 @@
-"""`Ops` on torch tensors, for the array engine."""
+"""`Ops` on torch tensors, for the portable engine."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from adamite.engines.frame import ArrayOps
-from adamite.ops import Array, Reducer
+from adamite.engines.portable.arrays import MutableOps
+from adamite.ops import Array
 from adamite.spec import Dims
-from adamite.torch.internals import is_intercepted
+from adamite.torch import transfers
+from adamite.torch.internals import is_traced
 from adamite.torch.sharded import local
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
@@ -21,23 +26,46 @@ def real_name(dtype: torch.dtype) -> str:
     return _REAL.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-def has_float64(x: Tensor) -> bool:
-    """Whether counts and coefficients can live on this tensor's device."""
-    return x.is_cpu or x.is_cuda
+def widest(like: Tensor) -> torch.dtype:
+    """The widest float that this tensor's device is sure to have."""
+    return torch.float64 if like.is_cpu or like.is_cuda else torch.float32
 
 
-class TorchOps(ArrayOps):
+def _dtype(name: str, like: Tensor) -> torch.dtype:
+    return (
+        widest(like) if name == "float64" and like.dtype != torch.float64 else getattr(torch, name)
+    )
+
+
+class TorchOps(MutableOps):
+    chunk = 2**21  # an operation on fewer elements takes a GPU less time than its launch
+
+    capturing = staticmethod(transfers.capturing)
+    keep_for_replay = staticmethod(transfers.keep_for_replay)
+
     def sqrt(self, x: Array) -> Array:
         return torch.sqrt(x)
 
+    def exp(self, x: Array) -> Array:
+        return torch.exp(x)
+
+    def expm1(self, x: Array) -> Array:
+        return torch.expm1(x)
+
     def where(self, condition: Array, a: Array, b: Array) -> Array:
-        if type(a) is float and type(b) is Tensor and b.ndim and condition.shape == b.shape:
+        if type(a) in (float, int) and type(b) is Tensor and b.ndim and condition.shape == b.shape:
             return b.masked_fill(condition, a)  # it need not first make a tensor of `a`
         return torch.where(condition, a, b)
 
+    def at_least(self, x: Array, limit: Array) -> Array:
+        return torch.clamp(x, min=limit)
+
+    def at_most(self, x: Array, limit: Array) -> Array:
+        return torch.clamp(x, max=limit)
+
     def cast(self, x: Array, dtype: str) -> Array:
         x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
-        return x.to(getattr(torch, dtype))
+        return x.to(_dtype(dtype, x))
 
     def bitcast(self, x: Array, dtype: str) -> Array:
         return x.view(getattr(torch, dtype))
@@ -47,6 +75,9 @@ class TorchOps(ArrayOps):
 
     def block_min(self, x: Array) -> Array:
         return x.amin(-1, keepdim=True)
+
+    def dtype(self, x: Tensor) -> str:
+        return real_name(x.dtype)
 
     def real(self, x: Array) -> Array:
         x = local(x)
@@ -59,79 +90,74 @@ class TorchOps(ArrayOps):
         return torch.cat([x, x.new_zeros(length - len(x))])
 
     def positions(self, start: int, shape: Dims, like: Array) -> Array:
-        counted = torch.arange(start, start + prod(shape), device=like.device)
-        return counted.to(torch.int32).reshape(shape)
+        counted = torch.arange(prod(shape), device=like.device).to(torch.int32).reshape(shape)
+        return counted + ((start + 2**31) % 2**32 - 2**31) if start else counted
 
     def broadcast(self, x: Array, shape: Dims) -> Array:
         return x.expand(shape)
 
-    def reduce_dims(self, op: Reducer, x: Array, dims: Dims) -> Array:
-        wide = torch.float64 if has_float64(x) else torch.float32
+    def reduce_dims(self, op: str, x: Array, dims: Dims) -> Array:
+        wide = _dtype("float64", x)
         if not dims:
-            return (x.to(wide).square() if op == "squares" else x.to(wide)).clone()
-        if op == "max":
-            return (
-                x.amax(dims, True).to(wide)
-                if x.numel()
-                else x.sum(dims, True, dtype=wide) - torch.inf
-            )
-        if op == "squares" and wide == torch.float32 and len(dims) == x.dim() and x.numel():
-            # Dividing by the largest first keeps the squares in range.
-            peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
-            return self.number((x / peak).square().sum(), x) * self.number(peak, x).square()
-        return (x.to(wide).square() if op == "squares" else x).sum(dims, True, dtype=wide)
+            return x.to(wide, copy=True)
+        if op == "max" and x.numel():
+            return x.amax(dims, True).to(wide)
+        total = x.sum(dims, True, dtype=wide)
+        return total - torch.inf if op == "max" else total
 
-    def table(self, shape: Dims, like: Array) -> Array:
-        return torch.zeros(
-            shape, dtype=torch.float64, device=like.device if has_float64(like) else "cpu"
+    def upload(self, x: NDArray[Any] | np.generic, like: Array) -> Array:
+        dtype = _dtype(x.dtype.name, like)
+        if isinstance(x, np.generic):
+            return torch.full((), x.item(), dtype=dtype, device=like.device)
+        source = torch.tensor(x, dtype=dtype, device="cpu")
+        return (
+            source
+            if like.is_cpu
+            else transfers.send(source, torch.empty_like(source, device=like.device))
         )
 
-    def wrap(self, x: Array) -> Array:
-        return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+    def table(self, shape: Dims, like: Array, dtype: str = "float64") -> Array:
+        return torch.zeros(shape, dtype=_dtype(dtype, like), device=like.device)
 
-    def detached(self, x: Array) -> Array:
-        return x.detach()
+    def window(self, flat: Array, start: int, shape: Dims, strides: Dims) -> Array:
+        return flat.as_strided(shape, strides, start)
 
-    def dtype(self, x: Tensor) -> str:
-        return real_name(x.dtype)
+    def is_contiguous(self, x: Array) -> bool:
+        return bool(x.is_contiguous())
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        return torch.cat(list(arrays))
 
     def copy(self, x: Array) -> Array:
         return x.clone()
 
-    def to_device(self, x: Array, like: Array) -> Array:
-        return x.to(like.device)
+    def copy_all(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        torch._foreach_copy_(list(targets), list(sources))
 
-    def number(self, value: Array, like: Tensor) -> Tensor:
-        """A float64 scalar that can meet `like`."""
-        device = like.device if has_float64(like) else torch.device("cpu")
-        if isinstance(value, Tensor):
-            if value.dim() or value.device != device:
-                value = value.reshape(()).to(device)
-            return value.double()
-        value = float(value.item() if hasattr(value, "item") else value)
-        return torch.full((), value, dtype=torch.float64, device=device)
-
-    def capturing(self) -> bool:
-        """Whether the current stream is recording a CUDA graph."""
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    def fill(self, target: Array, value: Array) -> None:
+        if isinstance(value, np.generic):
+            target.fill_(value.item())
+        else:
+            target.copy_(self.upload(value, target) if isinstance(value, np.ndarray) else value)
 
     def entries(self, gradient: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """A sparse gradient's distinct indices, and their values summed in 32 bits or more."""
         summed = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).coalesce()
         return tuple(summed.indices()), self.real(summed.values())
 
-    def densified(self, gradient: Tensor, lazy: bool) -> dict[str, Tensor]:
-        """The operand "gradient", and for a lazy step on a sparse one also "present"."""
-        if not gradient.is_sparse:
-            return {"gradient": gradient}
-        where, values = self.entries(gradient)
-        dense = values.new_zeros(gradient.shape + (2,) * gradient.is_complex())
-        dense[where] = values
-        if not lazy:
-            return {"gradient": dense}
-        present = torch.zeros_like(dense, dtype=torch.uint8)
-        present[where] = 1
-        return {"gradient": dense, "present": present}
-
     def must_stay(self, x: Tensor) -> bool:
-        return x.requires_grad or not x.is_cpu or is_intercepted()
+        return x.requires_grad or not x.is_cpu or is_traced()
+
+    def settled(self, x: Array) -> Array:
+        # `numpy()` would make the storage of a user's tensor unresizable for good.
+        return x if self.must_stay(x) else np.array(x.tolist(), np.float64)
+
+    def to_device(self, x: Array, like: Array) -> Array:
+        if x.device == like.device:
+            return x
+        return (x.to(widest(like)) if x.dtype == torch.float64 else x).to(like.device)
+
+    def beside(self, x: Array, like: Array) -> Array:
+        return self.cast(self.to_device(x, like), "float64")
+
+    def recording(self, on: bool) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(on)

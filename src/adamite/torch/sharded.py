@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from adamite.engines.frame import reduced_dims
 from adamite.engines.memory import Line
+from adamite.engines.stages import reduced_dims
 from adamite.ops import scale_shape
 
 PLAIN = (Tensor, torch.nn.Parameter)

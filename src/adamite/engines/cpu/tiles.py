@@ -19,9 +19,8 @@ from adamite.engines.cpu.native import (
     struct,
 )
 from adamite.engines.cpu.tables import STAGE
-from adamite.engines.frame import reduced_dims
 from adamite.engines.memory import Sparse, Task, View
-from adamite.engines.stages import stages_of
+from adamite.engines.stages import reduced_dims, stages_of
 from adamite.ops import BLOCK, ITEMSIZE
 from adamite.program import Program
 from adamite.spec import inverse, permute

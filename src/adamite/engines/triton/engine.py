@@ -1,6 +1,6 @@
 """Launches the Triton kernels on torch's current stream, without ever waiting for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +14,26 @@ from adamite.engines.stages import stages_of
 from adamite.engines.triton import kernels, source
 from adamite.ops import Array
 from adamite.program import Program
+from adamite.torch.transfers import keep_for_replay, send
 
-_CAPTURED: dict[int, Tensor] = {}
-"""Tables that a CUDA graph may still replay from. Nothing tells us when a graph is gone."""
+_MOST_POOLED = 4096  # rows whose sums each program of a `prepare` kernel adds up by itself
 
 
 def _upload(array: NDArray[Any], device: torch.device, target: Tensor | None = None) -> Tensor:
-    """Copy in stream order. torch reuses a pinned buffer only once its copy has finished."""
     given = torch.from_numpy(array)
-    staged = torch.empty_like(given, pin_memory=device.type == "cuda").copy_(given)
-    target = torch.empty_like(given, device=device) if target is None else target
-    return target.copy_(staged, non_blocking=True)
+    return send(given, torch.empty_like(given, device=device) if target is None else target)
+
+
+def _on(device: torch.device) -> Any:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def write_words(target: Tensor, words: NDArray[np.int64]) -> None:
+    """A graph keeps a kernel's arguments, where a copy would reread host memory."""
+    with _on(target.device):
+        for start in range(0, len(words), source.WORDS_AT_ONCE):
+            some = words[start : start + source.WORDS_AT_ONCE].tolist()
+            kernels.write_words()[(1,)](target[start:], *some, **kernels.SMALL)
 
 
 class _Launch:
@@ -51,34 +60,44 @@ class _Launch:
         self.uniforms, self._sums = (
             torch.empty(x, dtype=torch.float64, device=device) for x in shapes
         )
-        self.tensors = self._table, self._row_of_tile, self.uniforms, self._sums
 
     def run(self, stage: int, engine: "TritonEngine") -> None:
-        count, program, options = len(self.rows), self.program, kernels.OPTIONS
+        count, program = len(self.rows), self.program
         given = self._table, self._width, engine.gradients
-        totals = engine.totals, engine.totals.shape[1]
+        parts, totals = ((table, table.shape[1]) for table in (engine.parts, engine.totals))
         if self.stages.stages[stage].prepare.outputs:
             prepare = kernels.prepare(program, stage)[(-(-count // source.ROWS_AT_ONCE),)]
-            prepare(*given, count, engine.numbers, engine.common, *totals, self.uniforms, **options)
+            cells = engine.numbers, engine.scale, engine.overall, *parts, engine.pooled, *totals
+            prepare(*given, count, *cells, self.uniforms, **kernels.SMALL)
         if self._tiles:
             kernel = kernels.elementwise(program, stage)[(self._tiles,)]
-            kernel(*given, self._row_of_tile, self.uniforms, self._sums, **options)
+            kernel(*given, self._row_of_tile, self.uniforms, self._sums, **kernels.ELEMENTWISE)
         if self.stages.stages[stage].sums:
-            parts = engine.parts, engine.parts.shape[1]
-            kernels.join_tiles(program, stage)[(count,)](
-                *given, self._sums, *parts, *totals, **options
-            )
+            join = kernels.join_tiles(program, stage)[(count,)]
+            join(*given, self._sums, *parts, *totals, **kernels.SMALL)
 
 
 class TritonEngine(Engine):
-    """It leaves weights with gaps, lazy sparse steps and sums over lines to the array engine."""
+    """It leaves weights with gaps and lazy sparse steps to the portable engine.
 
-    def __init__(self, xp: Any, tables: Tables, device: torch.device) -> None:
-        self._xp, self._tables, self._device = xp, tables, device
+    `passes` tries a program's kernels on a device. The programs of its tasks have passed.
+    """
+
+    def __init__(
+        self,
+        xp: Any,
+        tables: Tables,
+        device: torch.device,
+        passes: Callable[[Program, torch.device], bool],
+    ) -> None:
+        self._xp, self._tables, self._device, self._passes = xp, tables, device, passes
+        self.joins_alone = len(tables.gradients) <= _MOST_POOLED
+        self.pooled = 0
+        """How many rows of `parts` the kernels are to pool, if they do not read `overall`."""
         self._rows: dict[int, tuple[Program, Sequence[int]]] = {}
         self._launches: list[_Launch] | None = None
         self._copies: list[Tensor] = []
-        self._can_be_captured = False
+        self._captured = False
 
         # All that the host changes between steps is one buffer: numbers, addresses, the scale.
         count, self._split = len(tables.gradients), tables.numbers.size
@@ -88,11 +107,13 @@ class TritonEngine(Engine):
         self._buffer = torch.empty(length, dtype=torch.int64, device=device)
         self.numbers = self._buffer[: self._split].view(torch.float64)
         self.gradients = self._buffer[self._split : self._end]
-        self.common = self._buffer[self._end : self._end + 1].view(torch.float64)
-        self._scale, self._own = self.common, self.common.new_zeros(1 + len(tables.overall))
-        self.overall = self._own[1:]
-        self.parts = self._own.new_zeros(count, len(tables.overall) or 1)
-        self.totals = self._own.new_zeros(count, tables.total_count or 1)
+        self.scale = self._sent_scale = self._buffer[self._end : self._end + 1].view(torch.float64)
+        self._given_scale, self.overall = (
+            self.scale.new_zeros(n) for n in (1, len(tables.overall) or 1)
+        )
+        identities = np.array([each.identity for each in tables.overall] or [0.0])
+        self.parts = _upload(np.tile(identities, (count, 1)), device)
+        self.totals = self.scale.new_zeros(count, tables.total_count or 1)
 
     def place(self, task: Task) -> None:
         if task.contiguous and not stages_of(task.program, True).lines:
@@ -101,10 +122,6 @@ class TritonEngine(Engine):
                 (row, (task.program, x)) for row, x in zip(task.rows, words, strict=True)
             )
             self._launches = None
-        if task.capturable and not self._can_be_captured and not self._xp.capturing():
-            with self._on_device():
-                self._write_words()  # a kernel cannot be loaded during capture
-            self._can_be_captured, self._sent = True, b""
 
     def drop(self, rows: Rows) -> None:
         for row in rows:
@@ -118,26 +135,29 @@ class TritonEngine(Engine):
         if rows[0] not in self._rows or (view is None and task.lazy):
             return Binding.DECLINED
         in_place = view is not None and view.permuted(task.order).contiguous
+        if view is None:
+            shape = xp.real(self._tables.parameters[rows[0]]).shape
+            gradient = xp.densified(*xp.entries(gradient), shape, False)["gradient"]
+        program = replace(task.program, gradient=xp.dtype(gradient))
+        if program != task.program and not self._passes(program, self._device):
+            return Binding.DECLINED
         if not in_place:
-            gradient = xp.flat(xp.densified(gradient, False)["gradient"], task.order).contiguous()
-            self._copies.append(gradient)
+            self._copies.append(gradient := xp.flat(gradient, task.order).contiguous())
             self._tables.gradients[rows[0]] = gradient.data_ptr() or 1
-        dtype = xp.dtype(gradient)
         for row in rows if in_place else rows[:1]:
-            program, words = self._rows[row]
-            if program.gradient != dtype:
-                self._rows[row], self._launches = (replace(program, gradient=dtype), words), None
+            if self._rows[row][0].gradient != program.gradient:
+                self._rows[row], self._launches = (program, self._rows[row][1]), None
         return Binding.BY_ADDRESS if in_place else Binding.ONCE
 
     def reduce(self, first: int, last: int, scale: Array, joining: bool) -> None:
-        with self._on_device():
-            for launch in self._prepared(first, scale):
+        with _on(self._device):
+            for launch in self._prepared(first, scale, joining):
                 for stage in range(first, min(last + 1, len(launch.stages.stages) - 1)):
                     launch.run(stage, self)
 
     def finish(self, first: int, scale: Array, joining: bool) -> None:
-        with self._on_device():
-            for launch in self._prepared(first, scale):
+        with _on(self._device):
+            for launch in self._prepared(first, scale, joining):
                 count = len(launch.stages.stages)
                 for stage in range(min(first, count - 1), count):
                     launch.run(stage, self)
@@ -152,10 +172,7 @@ class TritonEngine(Engine):
     def release(self) -> None:
         self._copies.clear()
 
-    def _on_device(self) -> Any:
-        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
-
-    def _prepared(self, first_stage: int, scale: Array) -> list[_Launch]:
+    def _prepared(self, first_stage: int, scale: Array, joining: bool) -> list[_Launch]:
         """The launches. For a step's first stage, the device's tables are brought up to date."""
         if self._launches is None:
             if self._xp.capturing():
@@ -166,12 +183,10 @@ class TritonEngine(Engine):
             self._launches = [_Launch(*pair, self._tables, self._device) for pair in shared.items()]
         if first_stage == 0:
             self._send(scale if isinstance(scale, float) else 1.0)
-            # The scale goes beside what the device itself computes, where there is any such.
-            apart = isinstance(scale, float) and not self._tables.overall
-            self.common = self._scale if apart else self._own
-            if not apart:
-                given = self._scale if isinstance(scale, float) else scale.detach().reshape(1)
-                self._own[:1].copy_(given)
+            self.scale = self._sent_scale
+            if not isinstance(scale, float):
+                self.scale = self._given_scale.copy_(scale.detach().reshape(1))
+        self.pooled = len(self.parts) * joining
         return self._launches
 
     def _send(self, scale: float) -> None:
@@ -179,12 +194,19 @@ class TritonEngine(Engine):
         reals[: self._split], reals[self._end] = tables.numbers.ravel(), scale
         self._words[self._split : self._end] = tables.gradients
         if self._xp.capturing():
-            self._write_words()
-            kept = [x for launch in self._launches or () for x in launch.tensors]
-            _CAPTURED.update(
-                (id(x), x) for x in (self._buffer, self._own, self.parts, self.totals, *kept)
+            write_words(self._buffer, self._words)
+            keep_for_replay(
+                (
+                    self._launches,
+                    self._buffer,
+                    self._given_scale,
+                    self.overall,
+                    self.parts,
+                    self.totals,
+                )
             )
-        elif self._sent != (words := self._words.tobytes()) or id(self._buffer) in _CAPTURED:
+            self._captured = True
+        elif self._sent != (words := self._words.tobytes()) or self._captured:
             _upload(self._words, self._device, self._buffer)
             self._sent = words
         # NaN marks a hyperparameter that is a tensor on the device.
@@ -192,9 +214,3 @@ class TritonEngine(Engine):
             group, column = divmod(place, tables.numbers.shape[1])
             value = list(tables.values[group].values())[column]
             self.numbers[place].copy_(value.detach().reshape(()))
-
-    def _write_words(self) -> None:
-        """A graph keeps a kernel's arguments, where a copy would reread host memory."""
-        for start in range(0, len(self._words), source.WORDS_AT_ONCE):
-            words = self._words[start : start + source.WORDS_AT_ONCE].tolist()
-            kernels.write_words()[(1,)](self._buffer[start:], *words, num_warps=1)

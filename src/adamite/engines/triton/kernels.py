@@ -13,7 +13,9 @@ from adamite.engines.stages import stages_of
 from adamite.engines.triton import source
 from adamite.program import Program
 
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
+# The noise wraps round on purpose, which TRITON_DEBUG would take for a fault.
+SMALL = {"num_warps": 2, "enable_fp_fusion": True, "sanitize_overflow": False}
+ELEMENTWISE = SMALL | {"num_warps": source.WARPS}
 
 
 @cache

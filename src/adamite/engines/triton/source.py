@@ -9,15 +9,17 @@ import struct
 from collections.abc import Callable, Iterable
 from textwrap import indent
 
-from adamite.engines.stages import Cell, Stages
-from adamite.engines.trace import COMPARISONS, Graph, Node, Varies
+from adamite.engines.stages import SCALE, Cell, Reduction, Stages
+from adamite.engines.trace import COMPARISONS, Graph, Node, Varies, ancestors
 from adamite.ops import BLOCK, HALVES, Operand
 
 TILE = 8 * BLOCK
-"""Elements for each Triton program: 16 a thread, so even bytes move 16 at a time."""
+WARPS = 8
+"""A program takes a tile, and each of its warps a block. More for a thread costs registers."""
 
+MASKED_BLOCKS = 2  # at a time, where a tile is not whole or not aligned
 ROWS_AT_ONCE = 64
-TILES_AT_ONCE = 256
+SUMS_AT_ONCE = 512
 WORDS_AT_ONCE = 128
 HEADER = 4
 
@@ -84,13 +86,51 @@ def _block(lines: Iterable[str]) -> str:
     return indent("\n".join(lines), "    ")
 
 
-def _tile(graph: Graph, whole: bool, sum_count: int) -> list[str]:
-    """The work on one tile. Only a whole, aligned one can promise 16-byte accesses."""
-    lines, places = [], {}
+def _narrow(summed: Node) -> tuple[Node, int]:
+    """A value, in float32 if it was widened from that, and the power of it that is summed."""
+    squared = summed.op == "mul" and summed.args[0] is summed.args[1]
+    wide = summed.args[0] if squared else summed
+    if wide.op == "cast" and wide.args[0].dtype == "float32":
+        return wide.args[0], 1 + squared
+    return summed, 1
+
+
+def _nodes(graph: Graph) -> list[Node]:
+    summed = (_narrow(node)[0] for _, node in graph.sums if node is not None)
+    return ancestors([*graph.outputs.values(), *summed])
+
+
+def _reduced(k: int, op: str, summed: Node) -> list[str]:
+    """Sets `part{k}`. float64 is slow on consumer GPUs, so it widens only the result."""
+    node, power = _narrow(summed)
+    x = f"v{node.index}"
+    if node.dtype == "float64" or (op == "max" and power == 1):
+        return [f"part{k} = tl.{op}({x}).to(tl.float64)"]
+    # Dividing by the largest value's power of two is exact, and keeps squares in range.
+    return [
+        f"peak{k} = tl.max({x}.to(tl.int32, bitcast=True) & {0xFF << 23})",
+        f"peak{k} = tl.minimum(tl.maximum(peak{k}, {1 << 23}), {253 << 23})",
+        f"x{k} = {x} * ({254 << 23} - peak{k}).to(tl.float32, bitcast=True)",
+        f"unit{k} = peak{k}.to(tl.float32, bitcast=True).to(tl.float64)",
+        f"part{k} = tl.{op}({' * '.join([f'x{k}'] * power)}).to(tl.float64)"
+        + f" * unit{k}" * power,
+    ]
+
+
+def _blocks(graph: Graph, whole: bool) -> list[str]:
+    """The work on `left` elements from `start`, or on as many as it takes at once.
+
+    Only a whole, aligned tile can promise wide accesses.
+    """
+    count, places = TILE // BLOCK if whole else MASKED_BLOCKS, {}
+    lines = [
+        f"block = tl.arange(0, {count})[:, None]",
+        f"element = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+    ]
     for k, operand in graph.used:
         pointer = f"a{k}.to(tl.pointer_type({_in_memory(operand)}))"
         if operand.per_block:
-            lines.append(f"p{k} = {pointer} + start // {BLOCK} + block")
+            lines.append(f"p{k} = {pointer} + (start >> {BLOCK.bit_length() - 1}) + block")
             mask = f", mask=block * {BLOCK} < left"
         else:
             pointer = f"tl.multiple_of({pointer}, 16)" if whole else pointer
@@ -102,11 +142,11 @@ def _tile(graph: Graph, whole: bool, sum_count: int) -> list[str]:
         if node.op == "position":
             return "start.to(tl.int32) + element"
         if node.op == "inside":
-            return "element < left"
+            return "element >= 0" if whole else "element < left"
         _, pointer, mask = places[node.detail]
         return f"tl.load({pointer}{mask}{mask and ', other=0'}).to(tl.{node.dtype})"
 
-    lines += _assignments((n for n in graph.nodes if n.varies != Varies.BY_CALL), read)
+    lines += _assignments((n for n in _nodes(graph) if n.varies != Varies.BY_CALL), read)
     if any(operand.per_block and operand.name in graph.outputs for operand in graph.operands):
         lines.append("tl.debug_barrier()")  # many threads read a scale that one overwrites
     for name, node in graph.outputs.items():
@@ -114,35 +154,45 @@ def _tile(graph: Graph, whole: bool, sum_count: int) -> list[str]:
         lines.append(f"tl.store({pointer}, v{node.index}.to({_in_memory(operand)}){mask})")
     for k, (op, summed) in enumerate(graph.sums):
         if summed is not None:
-            total = f"tl.{op}(tl.{op}(v{summed.index}, axis=1), axis=0)"
-        else:
-            total = (
-                f"tl.minimum(left, {TILE}).to(tl.float64)"
-                if op == "count"
-                else "tl.full((), 0, tl.float64)"
-            )
-        lines.append(f"tl.store(sums + tile * {sum_count} + {k}, {total})")
+            lines += [*_reduced(k, op, summed), f"sum{k} = {_joined(op, f'sum{k}', f'part{k}')}"]
     return lines
+
+
+def _joined(op: str, a: str, b: str) -> str:
+    return f"tl.maximum({a}, {b})" if op == "max" else f"{a} + {b}"
 
 
 def elementwise(stages: Stages, stage: int) -> str:
     """A kernel over every tile of every row. Each tile has sums of its own."""
-    graph, uniforms = stages.stages[stage].elementwise, f"uniforms + index * {stages.uniform_count}"
+    _, graph, sums = stages.stages[stage]
+    uniforms = f"uniforms + index * {stages.uniform_count}"
     body = [f"a{k} = tl.load(row + {HEADER - 1 + k})" for k, _ in graph.used if k]
     body += _assignments(
-        (node for node in graph.nodes if node.varies == Varies.BY_CALL),
+        (node for node in _nodes(graph) if node.varies == Varies.BY_CALL),
         lambda node: f"tl.load({uniforms} + {node.detail})",
     )
-    lanes = " | ".join(f"a{k}" for k, operand in graph.used if not operand.per_block) or "a0"
     body += [
         f"start = (tile - tl.load(row + 1)) * {TILE}",
-        "left = tl.load(row) - start",
-        f"block = tl.arange(0, {TILE // BLOCK})[:, None]",
-        f"element = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
-        f"if (left >= {TILE}) & ((({lanes}) & 15) == 0):",
-        _block(_tile(graph, True, len(stages.reductions))),
+        f"left = tl.minimum(tl.load(row) - start, {TILE}).to(tl.int32)",
+    ]
+    for k, each in enumerate(sums):
+        start = "left.to(tl.float64)" if each.op == "count" else _constant(each.identity, "float64")
+        body.append(f"sum{k} = {start}")
+    lanes = " | ".join(f"a{k}" for k, operand in graph.used if not operand.per_block) or "a0"
+    some = MASKED_BLOCKS * BLOCK
+    body += [
+        f"if (left == {TILE}) & ((({lanes}) & 15) == 0):",
+        _block(_blocks(graph, True)),
         "else:",
-        _block(_tile(graph, False, len(stages.reductions))),
+        _block(
+            [
+                "while left > 0:",
+                _block([*_blocks(graph, False), f"start += {some}", f"left -= {some}"]),
+            ]
+        ),
+    ]
+    body += [
+        f"tl.store(sums + tile * {len(stages.reductions)} + {k}, sum{k})" for k in range(len(sums))
     ]
     is_last = stage == len(stages.stages) - 1
     lines = [
@@ -158,6 +208,27 @@ def elementwise(stages: Stages, stage: int) -> str:
     return f"def fused(table, width, gradients, row_of_tile, uniforms, sums):\n{_block(lines)}\n"
 
 
+def _gathered(name: str, each: Reduction, count: str, cells: str, mask: str = "") -> list[str]:
+    """Sets `name` to the reduction of `count` values, in a fixed order. `{}` is their index."""
+    at, identity = f"at_{name}", _constant(each.identity, "float64")
+    wanted = f"({at} < {count})"
+    lines = [f"{at} = done_{name} + tl.arange(0, {SUMS_AT_ONCE})", f"in_{name} = {wanted}"]
+    if mask:
+        lines.append(f"in_{name} &= tl.load({mask.format(at)}, mask={wanted}, other=0) != 0")
+    loaded = f"tl.where(in_{name}, tl.load({cells.format(at)}, mask=in_{name}), {identity})"
+    lines += [
+        f"all_{name} = {_joined(each.op, f'all_{name}', loaded)}",
+        f"done_{name} += {SUMS_AT_ONCE}",
+    ]
+    return [
+        f"all_{name} = tl.zeros(({SUMS_AT_ONCE},), tl.float64) + {identity}",
+        f"done_{name} = {count} * 0",
+        f"while done_{name} < {count}:",
+        _block(lines),
+        f"{name} = tl.{'max' if each.op == 'max' else 'sum'}(all_{name})",
+    ]
+
+
 def join_tiles(stages: Stages, stage: int) -> str:
     """A kernel that joins each row's tiles' sums, in a fixed order."""
     body = [
@@ -165,27 +236,13 @@ def join_tiles(stages: Stages, stage: int) -> str:
         f"count = (tl.load(row) + {TILE - 1}) // {TILE}",
     ]
     for k, each in enumerate(stages.stages[stage].sums):
-        joined, reduce = (
-            ("tl.maximum({0}, {1})", "max") if each.op == "max" else ("{0} + {1}", "sum")
-        )
-        identity = _constant(each.identity, "float64")
-        cells = f"sums + (first + at{k}) * {len(stages.reductions)} + {k}"
-        loaded = f"tl.where(at{k} < count, tl.load({cells}, mask=at{k} < count), {identity})"
-        target = (
+        cells = f"sums + (first + {{}}) * {len(stages.reductions)} + {k}"
+        table = (
             "parts + place * part_count" if each.over == "all" else "totals + place * total_count"
         )
         body += [
-            f"best{k} = tl.zeros(({TILES_AT_ONCE},), tl.float64) + {identity}",
-            f"done{k} = count * 0",
-            f"while done{k} < count:",
-            _block(
-                [
-                    f"at{k} = done{k} + tl.arange(0, {TILES_AT_ONCE})",
-                    f"best{k} = {joined.format(f'best{k}', loaded)}",
-                    f"done{k} += {TILES_AT_ONCE}",
-                ]
-            ),
-            f"tl.store({target} + {each.column}, tl.{reduce}(best{k}, axis=0))",
+            *_gathered(f"sum{k}", each, "count", cells),
+            f"tl.store({table} + {each.column}, sum{k})",
         ]
     lines = [
         "row = table + tl.program_id(0).to(tl.int64) * width",
@@ -197,7 +254,10 @@ def join_tiles(stages: Stages, stage: int) -> str:
 
 
 def prepare(stages: Stages, stage: int) -> str:
-    """A kernel that writes each row's uniforms. For the last stage, it advances the scalars."""
+    """A kernel that writes each row's uniforms. For the last stage, it advances the scalars.
+
+    Given `pooled` rows, it adds up their `parts` itself. So one kernel makes the scale of a clip.
+    """
     graph = stages.stages[stage].prepare
 
     def place(cell: Cell, dtype: str) -> str:
@@ -206,27 +266,44 @@ def prepare(stages: Stages, stage: int) -> str:
             return f"tl.load(row + {column}).to(tl.pointer_type(tl.{dtype}))"
         offsets = {
             "numbers": "tl.load(row + 3)",
-            "common": "0 * index",
             "totals": "tl.load(row + 2) * total_count",
             "uniforms": f"index * {stages.uniform_count}",
         }
-        return f"{cell.table} + {offsets[cell.table]} + {cell.column}"
+        return (
+            "scale + 0 * index"
+            if cell == SCALE
+            else f"{cell.table} + {offsets[cell.table]} + {cell.column}"
+        )
 
     lines = [
         f"index = tl.program_id(0) * {ROWS_AT_ONCE} + tl.arange(0, {ROWS_AT_ONCE})",
         "row = table + tl.minimum(index, rows - 1).to(tl.int64) * width",
         "live = (index < rows) & (tl.load(gradients + tl.load(row + 2)) != 0)",
     ]
-    # A row that has no gradient has not been checked on this step, so it is not even read.
-    lines += _assignments(
-        graph.nodes, lambda node: f"tl.load({place(node.detail, node.dtype)}, mask=live, other=1)"
-    )
-    lines += [
+    overall = {Cell("common", 1 + each.column): each for each in stages.overall}
+
+    def read(node: Node) -> str:
+        if (each := overall.get(node.detail)) is None:
+            # A row that has no gradient has not been checked on this step, so it is not even read.
+            return f"tl.load({place(node.detail, node.dtype)}, mask=live, other=1)"
+        k = each.column
+        lines.extend(
+            _gathered(
+                f"sum{k}", each, "pooled", f"parts + {{}} * part_count + {k}", "gradients + {}"
+            )
+        )
+        return f"tl.where(pooled > 0, sum{k}, tl.load(overall + {k} + 0 * index))"
+
+    assignments = _assignments(graph.nodes, read)
+    stores = (
         f"tl.store({place(cell, x.dtype)}, v{x.index}, mask=live)"
         for cell, x in graph.outputs.items()
-    ]
-    arguments = "table, width, gradients, rows, numbers, common, totals, total_count, uniforms"
-    return f"def prepare({arguments}):\n{_block(lines)}\n"
+    )
+    arguments = (
+        "table, width, gradients, rows, numbers, scale, overall, parts, part_count, pooled, "
+        "totals, total_count, uniforms"
+    )
+    return f"def prepare({arguments}):\n{_block([*lines, *assignments, *stores])}\n"
 
 
 def write_words() -> str:

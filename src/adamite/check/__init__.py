@@ -1,0 +1,1 @@
+"""`python -m adamite check`: is adamite right, and fast, on this machine?"""

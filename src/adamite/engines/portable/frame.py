@@ -1,0 +1,109 @@
+"""Moves a tensor's arrays between their own shape and the one that a program computes in."""
+
+from math import prod
+
+import numpy as np
+
+from adamite.engines.portable.arrays import ArrayOps
+from adamite.engines.portable.evaluate import is_number
+from adamite.engines.portable.stage import Arrays, Batch
+from adamite.engines.stages import Reduction, reduced_dims
+from adamite.ops import BLOCK, HALVES, Array, Operand, scale_shape
+from adamite.spec import Dims, inverse, permute
+
+
+class Frame(Batch):
+    """One real array's elements, as a batch.
+
+    With blocks, its lanes are the array in `order`, padded and cut into blocks. Without, nothing
+    moves, as a tensor subclass may offer little more than arithmetic.
+    """
+
+    def __init__(
+        self,
+        xp: ArrayOps,
+        shape: Dims,
+        blocked: bool,
+        like: Array,
+        order: Dims | None = None,
+        paired: bool = False,
+        start: int = 0,
+    ) -> None:
+        """`like` is an array on its device, and `start` the position of its first element.
+
+        `paired` says that the last dimension holds the parts of complex numbers.
+        """
+        self._xp, self._shape, self._blocked, self._paired = xp, tuple(shape), blocked, paired
+        self._like, self._start = like, start
+        self._order = order if order and order != tuple(sorted(order)) else None
+        self._ordered = permute(self._shape, self._order) if self._order else self._shape
+        self._lanes = (*scale_shape(self._ordered), BLOCK) if blocked else self._shape
+
+    def position(self) -> Array:
+        if self._blocked:
+            return self._xp.positions(self._start, self._lanes, self._like)
+        return self._restored(self._xp.positions(self._start, self._ordered, self._like))
+
+    def inside(self) -> Array:
+        return np.True_
+
+    def spread(self, uniform: Array) -> Array:
+        return uniform
+
+    def to_lanes(self, x: Array, packed: bool = False) -> Array:
+        if not self._blocked:
+            return x
+        if self._order and not packed:
+            x = self._xp.permute(x, self._order)
+        if prod(self._lanes) > prod(self._shape):
+            x = self._xp.padded(x.reshape(-1), prod(self._lanes))
+        return x.reshape(self._lanes)
+
+    def from_lanes(self, x: Array, packed: bool = False) -> Array:
+        x = self.whole(x)
+        if not self._blocked:
+            return x
+        if prod(self._lanes) > prod(self._shape):
+            x = x.reshape(-1)[: prod(self._shape)]
+        x = x.reshape(self._ordered)
+        return x if packed else self._restored(x)
+
+    def whole(self, x: Array) -> Array:
+        """A value in every lane, of what may be the same in many."""
+        x = self._xp.upload(x, self._like) if is_number(x) else x
+        return x if x.shape == self._lanes else self._xp.broadcast(x, self._lanes)
+
+    def _restored(self, x: Array) -> Array:
+        return self._xp.permute(x, inverse(self._order)) if self._order else x
+
+    def load(self, arrays: Arrays, operand: Operand) -> Array:
+        x = arrays[operand.name][0]
+        is_line = operand.dtype == "float64" and x.shape != self._shape
+        return self.loaded(self._xp.broadcast(x, self._shape) if is_line else x, operand)
+
+    def loaded(self, x: Array, operand: Operand) -> Array:
+        """A stored array, in the shape and dtype in which programs take it."""
+        if operand.per_block:
+            return x.reshape((*self._lanes[:-1], 1))
+        x = self.to_lanes(x, operand.packed)
+        if operand.dtype in HALVES:
+            x = self._xp.bitcast(x, "int16")
+        return self._xp.cast(x, operand.dtype if operand.dtype in _WIDE else "int32")
+
+    def unloaded(self, x: Array, operand: Operand) -> Array:
+        """The reverse of `loaded`."""
+        x = x[..., 0] if operand.per_block else self.from_lanes(x, operand.packed)
+        if operand.dtype in HALVES:
+            return self._xp.bitcast(self._xp.cast(x, "int16"), operand.dtype)
+        return self._xp.cast(x, operand.dtype)
+
+    def reduce(self, reduction: Reduction, x: Array) -> Array:
+        """Rows and columns keep their dimensions."""
+        if x is None:
+            return np.float64(prod(self._shape) if reduction.op == "count" else reduction.identity)
+        dims = reduced_dims(reduction.over, len(self._shape), self._paired)
+        total = self._xp.reduce_dims(reduction.op, self.from_lanes(x), dims)
+        return total if reduction.is_line else total.reshape(())
+
+
+_WIDE = ("float32", "float64")
