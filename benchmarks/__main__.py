@@ -10,6 +10,7 @@ from benchmarks import (
     drift,
     fitting,
     grid,
+    portable,
     processes,
     relatives,
     results,
@@ -21,6 +22,7 @@ from benchmarks import (
 SUITES = [
     steps.adamw,
     steps.public,
+    portable.portable,
     steps.numpy,
     steps.family,
     steps.compiled,

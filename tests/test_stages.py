@@ -106,9 +106,7 @@ def test_a_tensors_sums_do_not_depend_on_its_neighbours(fused):
 def test_sparse_gradients_are_reduced_as_dense_ones(make, lines):
     runs = [make("Probe", [noise((30, 8), 1)[0].double()], lines=lines) for _ in "ab"]
     for leading in (1, 2, 1):
-        runs[0].step(
-            gradient := sparse((30, 8), 12, 2 if make.__name__.startswith("Numpy") else leading)
-        )
+        runs[0].step(gradient := sparse((30, 8), 12, 2 if "Numpy" in make.__name__ else leading))
         runs[1].step(gradient.to_dense())
     assert_close(*(run.params for run in runs))
 
@@ -262,3 +260,19 @@ def test_a_scalar_of_the_wrong_scope_is_refused(descent, message):
 
     with mock.patch.object(Probe, "rule", Wrong), pytest.raises(TypeError, match=message):
         Probe(np.ones(2)).step(np.ones(2))
+
+
+@pytest.mark.parametrize("portable", [0, 1])
+def test_two_engines_pool_their_sums_and_share_scalars(portable):
+    start, stream = problem()
+    params = [x.clone() for x in start]
+    groups = [{"params": params[:1]}, {"params": params[1:]}]
+    groups[portable]["engine"] = "portable"
+    opt = TorchProbe(groups, max_grad_norm=0.5)
+    for gradients in stream:
+        for parameter, gradient in zip(params, gradients, strict=True):
+            parameter.grad = gradient
+        opt.step()
+    wanted = expected(*as_numpy((start, stream)), max_grad_norm=0.5)
+    for ours, exact in zip(params, wanted, strict=True):
+        assert_allclose(ours, exact, rtol=1e-9)

@@ -174,7 +174,7 @@ def test_tensors_that_the_user_supplies_are_updated_in_place(make, name, options
     exact.run(noise(33, 2))
     ours, given = make(name, [exact.params[0].clone()], **options), deepcopy(exact.state())
     given.update({"step": given["step"].to(count)} if "step" in given else {})
-    (parameter,), numpy = ours.opt.param_groups[0]["params"], make.__name__ == "NumpyRun"
+    (parameter,), numpy = ours.opt.param_groups[0]["params"], "Numpy" in make.__name__
     key = "parameter '0'" if numpy else parameter
     ours.opt.state[key] = {k: x.numpy() if numpy else x for k, x in given.items()}
     for run in (ours, exact):

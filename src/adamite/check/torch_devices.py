@@ -17,7 +17,7 @@ from adamite.torch.delegates import FUSED_ON
 from adamite.torch.host import HOST
 
 _BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072), (2304,), (3072,), *[(768,)] * 6]
-_MODELS = {
+_MODELS: dict[str, Sequence[tuple[int, ...]]] = {
     "2 transformer blocks": _BLOCK * 2,
     "192 LoRA tensors": [(8, 768), (768, 8)] * 96,
     "a network of 5k weights": [(48, 64), (48,), (32, 48), (32,), (10, 32), (10,)],
@@ -69,7 +69,7 @@ class TorchDevice(Device):
         makers["default"] = torch.optim.AdamW
         if self._device.type in FUSED_ON:
             makers["fused"] = partial(torch.optim.AdamW, fused=True)
-        steps: dict[str, Callable[[], object]] = {}
+        steps: dict[str, Callable[[], None]] = {}
         for name, make in makers.items():
             weights = [
                 torch.randn(shape, dtype=dtype, device=self._device) for shape in _MODELS[title]

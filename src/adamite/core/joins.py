@@ -92,7 +92,11 @@ class StageRunner:
             [span] if len(columns) == span.stop - span.start else [slice(k, k + 1) for k in columns]
         )
         for engine, run in product(engines, runs):
-            host.wrap(engine.overall)[run] = overall[run.start - span.start : run.stop - span.start]
+            table, part = (
+                host.wrap(engine.overall),
+                slice(run.start - span.start, run.stop - span.start),
+            )
+            table[run] = host.to_device(overall[part], table)
 
     def _overall(self, engines: Sequence[Engine], span: slice, op: Literal["sum", "max"]) -> Array:
         """This process's part of some reductions over all tensors."""

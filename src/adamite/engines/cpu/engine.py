@@ -176,7 +176,7 @@ class CpuEngine(Engine):
 
     def report(self, row: int | None, column: int) -> Array:
         row = self._words[_FIRST_ROW] if row is None else row
-        return None if row < 0 else self._uniforms.item(row, column)
+        return None if row < 0 or not self._programs[row] else self._uniforms.item(row, column)
 
     def release(self) -> None:
         if self._held:

@@ -197,6 +197,9 @@ class NumpyOps(MutableOps):
         size = flat.itemsize
         return np.ndarray(shape, flat.dtype, flat, start * size, [n * size for n in strides])
 
+    def settled(self, x: Array) -> Array:
+        return x if isinstance(x, np.ndarray | np.generic) else np.float64(x.item())
+
     def is_contiguous(self, x: Array) -> bool:
         return bool(x.flags.c_contiguous)
 

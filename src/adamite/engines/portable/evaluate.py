@@ -93,6 +93,10 @@ def is_number(x: Array) -> bool:
     return isinstance(x, np.generic)
 
 
+def _positive(x: Array) -> bool:
+    return bool((x > 0).all())
+
+
 def _operate(xp: ArrayOps, op: str, dtype: str, args: list[Array]) -> Array:
     first, last = args[0], args[-1]
     if op == "where" and is_number(first):
@@ -100,10 +104,13 @@ def _operate(xp: ArrayOps, op: str, dtype: str, args: list[Array]) -> Array:
     if op in _NEUTRAL and is_number(last) and last == _NEUTRAL[op]:
         return first
     like = next((x for x in args if not isinstance(x, _NUMPYS)), None)
+    if like is None and op in ("pow", "one_less_power"):
+        power = np.power(first, last)  # `**` on a scalar can differ from it in the last bit
+        return power if op == "pow" else 1 - power
     if like is None:
         return _apply(NUMPY, op, dtype, args)
 
-    if op in ("pow", "one_less_power") and isinstance(first, _NUMPYS) and np.min(first) > 0:
+    if op in ("pow", "one_less_power") and isinstance(first, _NUMPYS) and _positive(first):
         # In float32, β itself has too few digits to give 1 - β^t.
         exponent = _operate(xp, "mul", dtype, [last, np.log(first)])
         return xp.exp(exponent) if op == "pow" else -xp.expm1(exponent)
