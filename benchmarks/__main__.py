@@ -32,6 +32,7 @@ SUITES = [
     steps.sparse,
     steps.formats,
     fitting.jax_steps,
+    fitting.jax_chains,
     fitting.minimize,
     processes.sharded,
     grid.torch_grid,

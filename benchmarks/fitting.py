@@ -1,15 +1,18 @@
 """The optax front end, and `minimize`."""
 
+from itertools import product
+
 import jax
 import jax.numpy as jnp
 import numba
 import numpy as np
 import optax
+import torch
 
 import adamite
 import adamite.optax
-from benchmarks.contenders import in_jax, optax_step
-from benchmarks.shapes import SHAPES
+from benchmarks.contenders import forget_gradients, in_jax, optax_step
+from benchmarks.shapes import MIXED, NARROW, SHAPES
 from benchmarks.stream import stream
 from benchmarks.timing import Contender, race, report
 
@@ -40,6 +43,32 @@ def jax_steps():
             report(f"JAX {way}, {title}", {"adamite": seconds[way]} | others, references=yardstick)
         print("    compile, s: " + "; ".join(f"{k} {v - seconds[k]:.2f}" for k, v in first.items()))
         del contenders
+
+
+def jax_chains():
+    """Clipping and AdamW in a chain, through apply_gradients and through update."""
+    models = {"GPT-2": SHAPES["GPT-2"], "11M weights": MIXED, "96 small": NARROW}
+    for (model, shapes), dtype in product(models.items(), (torch.float32, torch.bfloat16)):
+        ours, theirs = (
+            m.chain(m.clip_by_global_norm(1.0), m.adamw(1e-3)) for m in (adamite.optax, optax)
+        )
+
+        def fused(grads, state, params, tx=ours):
+            return adamite.optax.apply_gradients(tx, params, state, grads)
+
+        contenders = {
+            "apply_gradients": in_jax(shapes, ours, fused, dtype),
+            "update": in_jax(shapes, ours, dtype=dtype),
+            "optax": in_jax(shapes, theirs, dtype=dtype),
+        }
+        first = {name: contender.time() for name, contender in contenders.items()}
+        seconds = race(contenders)
+        for way in ("apply_gradients", "update"):
+            title = f"JAX clip and AdamW, {way}, {str(dtype)[6:]}, {model}"
+            report(title, {"adamite": seconds[way], "optax": seconds["optax"]})
+        print("    compile, s: " + "; ".join(f"{k} {v - seconds[k]:.2f}" for k, v in first.items()))
+        del contenders
+        forget_gradients()
 
 
 STEPS = 20_000

@@ -22,6 +22,7 @@ with suppress(ImportError):  # the GPU tests do without it
 
 # Programs that tests start in processes of their own.
 collect_ignore = [
+    "on_a_mesh.py",
     "on_stand_in.py",
     "ranks.py",
     "released.py",
@@ -65,6 +66,16 @@ def _seeded_and_single_threaded():
     # Test processes run side by side, where OpenMP's spinning threads would starve each other.
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def _quick_xla():
+    """For tests that compile much and compute little."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def pytest_addoption(parser):

@@ -7,6 +7,7 @@ folder.
 import pickle
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,35 @@ def optax_run(kind):
     return make(0.01, state_bits=8), jnp.ones((65, 64), jnp.bfloat16)
 
 
+def optax_chain():
+    """A chain around two optimizers, on leaves of several kinds."""
+    import jax.numpy as jnp
+
+    import adamite.optax as optax
+
+    rate = optax.linear_schedule(0.01, 0.0, 10)
+    parts = {
+        "adam": optax.adamw(rate, state_bits=8),
+        "rms": optax.rmsprop(0.001, momentum=0.9),
+    }
+    labels = {"wide": "adam", "small": "adam", "rest": "rms"}
+    params = {
+        "wide": jnp.ones((65, 64)),
+        "small": [jnp.zeros(5, jnp.bfloat16), jnp.ones(3, jnp.complex64)],
+        "rest": jnp.ones(7),
+    }
+    return optax.chain(optax.clip_by_global_norm(10.0), optax.partition(parts, labels)), params
+
+
+def optax_stream(params):
+    import jax
+
+    def cut(values, x):
+        return jax.numpy.asarray(values.numpy().ravel()[: x.size].reshape(x.shape), x.dtype)
+
+    return [jax.tree.map(partial(cut, values), params) for values in stream()]
+
+
 def _write(version):
     import flax.serialization
 
@@ -76,6 +106,20 @@ def _write(version):
         for gradient in stream()[:4]:
             params, state = tx.step(gradient.numpy(), state, params)
         Path(f"v{version}-{kind}.msgpack").write_bytes(flax.serialization.to_bytes((params, state)))
+    _write_with_orbax(Path(f"v{version}-orbax").absolute())
+
+
+def _write_with_orbax(folder):
+    import optax
+    import orbax.checkpoint as ocp
+
+    tx, params = optax_chain()
+    state = tx.init(params)
+    for gradients in optax_stream(params)[:4]:
+        updates, state = tx.update(gradients, state, params)
+        params = optax.apply_updates(params, updates)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, {"params": params, "state": state})
 
 
 if __name__ == "__main__":

@@ -16,6 +16,18 @@ import pytest
 import torch
 from flax.training.train_state import TrainState
 from numpy.testing import assert_allclose
+from optax_table import (
+    CASES,
+    NAMES,
+    WAYS,
+    assert_trees_close,
+    by_step,
+    by_step_without_ffi,
+    by_update,
+    run,
+    stack,
+    theirs,
+)
 from table import Oracle, TorchRun, gradients, noise, python
 
 import adamite.optax as ours
@@ -23,67 +35,7 @@ from adamite import rules
 from adamite.optax import ffi
 from adamite.optax.transformation import transformation
 
-CASES = [
-    ("adam", {"eps_root": 1e-9}),
-    ("adamw", {}),
-    (
-        "adamw",
-        {"weight_decay": lambda t: 0.5**t, "mask": {"a": True, "b": False}, "nesterov": True},
-    ),
-    ("amsgrad", {}),
-    ("amsgrad", {"bias_correction_mu": False, "bias_correction_nu": False}),
-    ("adamax", {}),
-    ("nadam", {}),
-    ("radam", {}),
-    ("radam", {"nesterov": True, "threshold": 7.0, "eps_root": 1e-9}),
-    ("adopt", {"clip_value_fn": lambda t: 1 + t / 8}),
-    ("adopt", {"nesterov": True, "use_clipping": False}),
-    ("lamb", {"weight_decay": 0.1, "mask": {"a": True, "b": False}}),
-    ("lion", {}),
-    ("rmsprop", {}),
-    ("rmsprop", {"centered": True, "momentum": 0.9, "nesterov": True, "initial_scale": 0.5}),
-    ("rmsprop", {"bias_correction": True, "eps_in_sqrt": False, "momentum": 0.5}),
-    ("adagrad", {}),
-    ("sgd", {}),
-    ("sgd", {"momentum": 0.9, "nesterov": True}),
-]
-NAMES = list(dict(CASES))
-
-
-def theirs(name):
-    return getattr(optax.contrib if name == "adopt" else optax, name)
-
-
-def by_update(tx, grads, state, params):
-    updates, state = tx.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
-
-
-def by_step(tx, grads, state, params):
-    return tx.step(grads, state, params)
-
-
-def by_step_without_ffi(tx, grads, state, params):
-    with mock.patch.object(ffi, "usable", return_value=False):
-        return tx.step(grads, state, params)
-
-
-WAYS = pytest.mark.parametrize("way", [by_update, by_step, by_step_without_ffi])
-
-
-def run(tx, params, stream, way=by_update):
-    """The parameters and state after a scan over `stream`, whose leaves are stacks of gradients."""
-    return jax.lax.scan(
-        lambda c, g: (way(tx, g, c[1], c[0]), None), (params, tx.init(params)), stream
-    )[0]
-
-
-def stack(tensors):
-    return jnp.array(torch.stack(list(tensors)).numpy())
-
-
-def assert_trees_close(a, b, **tolerances):
-    jax.tree.map(partial(assert_allclose, strict=True, **tolerances), a, b)
+SCALES = ["sq_top", "sq_high", "sq_low", "unit"]
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
@@ -97,11 +49,11 @@ def test_two_thousand_steps_follow_optax(name, options):
         def schedule(t):
             return 0.01 / (1 + t.astype(float) / 100)
 
-        expected, _ = run(theirs(name)(schedule, **options), params, stream)
+        expected, their_state = run(theirs(name)(schedule, **options), params, stream)
         for way in (by_update, by_step, by_step_without_ffi):
             actual, state = run(getattr(ours, name)(schedule, **options), params, stream, way)
             assert_trees_close(actual, expected, rtol=1e-10, atol=1e-10)
-            assert state.count == 2000
+            assert_trees_close(state, their_state, rtol=1e-9, atol=1e-30)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -110,7 +62,7 @@ def test_signatures_and_defaults_are_optaxs(name):
         named = (
             p
             for p in inspect.signature(function).parameters.values()
-            if not re.search("_bits|cautious", p.name)
+            if not re.search("_bits|cautious|engine", p.name)
         )
         return [
             (
@@ -160,7 +112,7 @@ def test_compact_state_under_inject_hyperparams():
     tx = optax.inject_hyperparams(ours.adam)(0.5, state_bits=8)
     params, state = run(tx, jnp.ones(5000), jnp.ones((1, 5000)))
     assert_allclose(params, 0.5, rtol=1e-4)
-    assert state.inner_state.arrays["exp_avg_codes"].dtype == jnp.int8
+    assert state.inner_state[0].mu.dtype == jnp.int8
 
 
 @WAYS
@@ -197,20 +149,23 @@ def test_compact_state_is_torchs_format(way, bits, shape):
     expected.run(stream)
     params, state = run(ours.adam(1e-3, state_bits=bits), jnp.zeros(shape), stack(stream), way)
     assert_allclose(params, expected.params[0], atol=2e-5)
-    for name, array in state.arrays.items():
-        assert (
-            np.isclose(array.astype(float), expected.state()[name].float(), 1e-5, 0).mean() > 0.98
-        )
+    names = ["exp_avg", "exp_avg_sq"]
+    if bits == 8:
+        names = ["exp_avg_codes", "exp_avg_sq_codes", *(f"exp_avg_{k}" for k in SCALES)]
+    arrays = state[0].mu, state[0].nu, *(x for stacked in state[2].scales for x in stacked)
+    for name, array in zip(names, arrays, strict=True):
+        agrees = np.isclose(array.astype(float), expected.state()[name].float(), 1e-5, 0)
+        assert agrees.mean() > 0.98
 
 
 @WAYS
 def test_bfloat16_state_does_not_stall(way):
     stream = jnp.zeros((1001, 4000), jnp.bfloat16).at[0].set(1)
     _, state = run(ours.adam(1e-3), jnp.ones(4000, jnp.bfloat16), stream, way)
-    assert state.arrays["exp_avg_sq"].astype(float).mean() == pytest.approx(0.368e-3, rel=0.01)
+    assert state[0].nu.astype(float).mean() == pytest.approx(0.368e-3, rel=0.01)
 
 
-@pytest.mark.parametrize("way", [by_step, by_step_without_ffi])
+@WAYS
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_step_keeps_small_updates(way, dtype):
     params, _ = run(ours.adam(1e-4), jnp.ones(3, dtype), jnp.ones((2000, 3)), way)
@@ -221,10 +176,7 @@ def test_step_keeps_small_updates(way, dtype):
 def test_mu_dtype_narrows_only_the_momentum(way):
     stream = stack(g + 1 for g in noise(50, 30))
     params, state = run(ours.adam(0.01, mu_dtype=jnp.bfloat16), jnp.zeros(50), stream, way)
-    assert {k: v.dtype for k, v in state.arrays.items()} == {
-        "exp_avg": jnp.bfloat16,
-        "exp_avg_sq": jnp.float32,
-    }
+    assert (state[0].mu.dtype, state[0].nu.dtype) == (jnp.bfloat16, jnp.float32)
     assert_allclose(params, run(optax.adam(0.01), jnp.zeros(50), stream)[0], rtol=0.01)
 
 
@@ -283,7 +235,7 @@ def test_an_unknown_ffi_is_not_trusted(tmp_path):
     assert ffi.usable()
     call = jax.ffi.ffi_call("adamite_step", jax.ShapeDtypeStruct((8,), np.uint8))
     with pytest.raises(jax.errors.JaxRuntimeError, match="not traced in this process"):
-        call(key=np.int64(1)).block_until_ready()
+        call(0, 0.0, np.ones(64, np.uint32)).block_until_ready()
 
 
 def test_sharded_arrays_stay_sharded():
@@ -304,7 +256,7 @@ def test_sharded_arrays_stay_sharded():
                         params, state = step(jnp.sin(params), state, params)
                     results.append(params)
                 assert "all-gather" not in step.lower(params, state, params).compile().as_text()
-                for x in jax.tree.leaves((params, state.arrays)):
+                for x in jax.tree.leaves((params, state[0].mu, state[0].nu)):
                     assert x.addressable_shards[0].data.shape[0] == 4
                 np.testing.assert_allclose(*results[-2:], atol=2e-3 if bits else 1e-6)
         print(jax.device_count())
@@ -413,7 +365,7 @@ def test_updates_from_narrow_gradients_have_optaxs_dtype_and_values(name, dtype,
             updates, state = tx.update(
                 jnp.ones(3, dtype),
                 state,
-                params if given or name in ("adamw", "lamb", "lion") else None,
+                params if given or name.endswith("w") or name in ("lamb", "lion") else None,
             )
         results.append(updates)
     assert results[0].dtype == results[1].dtype
@@ -425,7 +377,7 @@ def test_updates_from_narrow_gradients_have_optaxs_dtype_and_values(name, dtype,
 def test_every_kind_of_stage_in_optax(lines, whole_step):
     start, stream = probe.as_numpy(probe.problem(gaps=False))
     with jax.enable_x64():
-        tx = transformation(probe.ProbeRule(lines), {"lr": 0.1}, None, None)
+        tx = transformation(probe.ProbeRule(lines), {"lr": 0.1})
         params = jax.tree.map(jnp.asarray, start)
         state = tx.init(params)
         for grads in stream:
@@ -442,7 +394,7 @@ def test_every_kind_of_stage_in_optax(lines, whole_step):
 
 def test_a_rule_with_scalars_of_its_own_in_optax():
     numbers = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "momentum_decay": 4e-3}
-    tx, params = transformation(rules.NAdam(), numbers, None, None), jnp.zeros(9)
+    tx, params = transformation(rules.NAdam(), numbers), jnp.zeros(9)
     state = tx.init(params)
     for gradient in noise(9, 5):
         params, state = tx.step(gradient.numpy(), state, params)

@@ -3,13 +3,27 @@
 import pickle
 
 import flax.serialization
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from released import DISTRIBUTED, RUNS, SAVED, as_module, optax_run, start, stream
+from released import (
+    DISTRIBUTED,
+    RUNS,
+    SAVED,
+    as_module,
+    optax_chain,
+    optax_run,
+    optax_stream,
+    start,
+    stream,
+)
 from table import NumpyRun, Oracle, TorchRun, relative_error
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from adamite.optax import apply_gradients, convert_state
 
 VERSIONS = pytest.mark.parametrize("version", [1, 2])
 
@@ -78,12 +92,28 @@ def test_pickled_optimizers_open(version):
 def test_optax_state_opens(kind, version):
     tx, params = optax_run(kind)
     fresh = params, tx.init(params)
-    saved = flax.serialization.from_bytes(
-        fresh, (SAVED / f"v{version}-{kind}.msgpack").read_bytes()
-    )
+    plain = flax.serialization.msgpack_restore((SAVED / f"v{version}-{kind}.msgpack").read_bytes())
+    saved = plain["0"], convert_state(plain["1"], tx, plain["0"])
     results = []
     for (params, state), first in ((saved, 4), (fresh, 0)):
         for gradient in stream()[first:]:
             params, state = tx.step(gradient.numpy(), state, params)
         results.append(torch.from_numpy(np.asarray(params, float)) - 1)
     assert relative_error(*results) < 0.03
+
+
+@VERSIONS
+@pytest.mark.usefixtures("_quick_xla")
+def test_orbax_checkpoints_open(version):
+    tx, first = optax_chain()
+    with ocp.StandardCheckpointer() as checkpointer:
+        plain = checkpointer.restore(SAVED / f"v{version}-orbax")
+    saved = plain["params"], convert_state(plain["state"], tx, plain["params"])
+    results = []
+    for (params, state), done in ((saved, 4), ((first, tx.init(first)), 0)):
+        for gradients in optax_stream(first)[done:]:
+            params, state = apply_gradients(tx, params, state, gradients)
+        moved = jax.tree.map(lambda a, b: np.asarray(a - b, complex), params, first)
+        results.append(jax.tree.leaves(moved))
+    for resumed, whole in zip(*results, strict=True):
+        assert np.linalg.norm(resumed - whole) < 0.01 * np.linalg.norm(whole)

@@ -9,6 +9,7 @@ from functools import cached_property
 from types import SimpleNamespace as Values
 from typing import Literal, NamedTuple
 
+from adamite.formats import carrier
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.half import HALF, widen
 from adamite.formats.noise import NEAREST, Noise
@@ -43,7 +44,9 @@ class Program:
     masked: bool = False  # an operand "present" says which elements have a gradient
     restarts: int | None = None  # of the rounding noise
     paired: bool = False  # the parts of a complex number share their size, as in optax
-    updates: bool = False  # it gives an "update" to add to the weight, which it does not write
+    updates: bool = False  # it gives an "update" to add to the weight
+    carrier: str | None = None  # a slot whose array also holds the residual
+    nearest: bool = False  # there is no count to draw noise from, so it rounds to nearest
     scalar_dtypes: tuple[tuple[str, str], ...] = ()  # of those that are not stored as float64
 
     def __hash__(self) -> int:
@@ -65,7 +68,8 @@ class Program:
     @cached_property
     def stochastic(self) -> bool:
         """Whether anything is rounded with noise."""
-        return self.weight in HALF or any(format.stochastic for format in self.formats)
+        rounds = self.weight in HALF or any(format.stochastic for format in self.formats)
+        return rounds and not self.nearest
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
@@ -90,7 +94,9 @@ class Program:
     def state(self) -> tuple[Operand, ...]:
         """The arrays kept for each parameter."""
         kept = [part for slot, format in self.slots.items() for part in format.operands(slot)]
-        if self.residual_bits:
+        if self.carrier:
+            kept = [o._replace(dtype="float32") if o.name == self.carrier else o for o in kept]
+        elif self.residual_bits:
             kept.append(Operand("residual", f"int{self.residual_bits}"))
         if self.averaged:
             kept.append(Operand("ema", self.precision))
@@ -194,6 +200,7 @@ class Program:
     ) -> Outcome:
         """One step, from what `advance` gave and the stored value of each operand."""
         noise = self.noise(xp, position, coefficients.get("step", 0.0))
+        stored = carrier.unpacked(xp, self.carrier, stored) if self.carrier else stored
         gradient = widen(xp, stored["gradient"], self.gradient)
         old_weight = self.decode_weight(xp, stored)
         old_slots = decode_slots(xp, self.slots, stored, self.precision)
@@ -205,13 +212,12 @@ class Program:
             weight = xp.where(present, weight, old_weight)
             slots = {name: xp.where(present, slots[name], old_slots[name]) for name in slots}
 
-        if self.updates:
-            new = {"update": -descent}
-        else:
-            new = self._encode_weight(
-                xp, weight, noise if self.residual_bits else noise.for_weights()
-            )
-        new.update(encode_slots(xp, self.slots, slots, noise))
+        new = {"update": -descent} if self.updates else {}
+        if self.residual_bits or not self.updates:
+            rounding = noise if self.residual_bits else noise.for_weights()
+            new |= self._encode_weight(xp, weight, rounding)
+        new |= encode_slots(xp, self.slots, slots, noise)
+        new = carrier.packed(xp, self.carrier, new) if self.carrier else new
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]
             new["ema"] = xp.where(

@@ -11,7 +11,8 @@ from adamite.core.state import FoundState
 from adamite.engines.portable.frame import Frame
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.floats import Floats
-from adamite.ops import BLOCK, Array, Operand, Slot
+from adamite.formats.half import resized
+from adamite.ops import BLOCK, ITEMSIZE, Array, Operand, Slot
 from adamite.program import Program, noise_at
 from adamite.spec import Dims, StateSpec
 
@@ -115,8 +116,8 @@ def _copied(found: FoundState, operand: Operand, source: Array, order: Dims) -> 
     if source is not None:
         source = host.to_device(host.real(source), found.parameter)
         if operand.name == "residual" and host.dtype(source) != operand.dtype:
-            source = host.cast(source, "int16")
-            source = source << 8 if operand.dtype == "int16" else source >> 8
+            bits = (8 * ITEMSIZE[dtype] for dtype in (host.dtype(source), operand.dtype))
+            source = resized(host.cast(source, "int16"), *bits)
         host.real(target)[...] = source
     return target
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from adamite.formats.base import Format
 from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
-from adamite.ops import HALVES, Slot
+from adamite.ops import FLOATS, HALVES, Slot
 
 SMALLEST_FOR_BLOCKS = 4096
 """Tensors with fewer elements gain little from 8 bits, and keep 32."""
@@ -19,6 +19,12 @@ def format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool
         return Floats(weight, flush)
     narrow = bits == 16 or (bits is None and slot.role in ("average", "maximum"))
     return Floats("bfloat16" if narrow else "float32", flush)
+
+
+def holding(slot: Slot, dtype: str, flush: bool = True) -> Format | None:
+    """The format whose first array, of values or of codes, has this dtype."""
+    formats = (Floats(dtype, flush),) if dtype in FLOATS else (Blocks(), Blocks(fraction=True))
+    return next((each for each in formats if each.operands(slot)[0].dtype == dtype), None)
 
 
 def found_in(dtypes: Mapping[str, str], slot: Slot, flush: bool = True) -> Format | None:

@@ -98,6 +98,11 @@ def _shifted(x: Array, places: int) -> Array:
     return x << places if places >= 0 else x >> -places
 
 
+def resized(residual: Array, kept: int, wanted: int) -> Array:
+    """A residual of `kept` bits, in an integer wide enough for both, as one of `wanted` bits."""
+    return _shifted(residual, wanted - kept)
+
+
 HALF: dict[str, Half] = {"bfloat16": _BFloat16(), "float16": _Float16()}
 
 

@@ -1,43 +1,65 @@
 """Drop-in replacements for optax's optimizers. Every other name is optax's own."""
 
+import sys
+from inspect import getmembers, ismodule
 from typing import Any
 
 import optax
 
+from adamite.optax import contrib, schedules
+from adamite.optax.apply import apply_gradients
+from adamite.optax.conversion import convert_state
 from adamite.optax.family import (
     adagrad,
     adam,
     adamax,
+    adamaxw,
     adamw,
     adopt,
     amsgrad,
     lamb,
     lion,
     nadam,
+    nadamw,
     radam,
     rmsprop,
     sgd,
 )
+from adamite.optax.injection import inject_hyperparams
+from adamite.optax.links import ExtraState
 from adamite.optax.packing import packed
 from adamite.optax.transformation import State, Transformation
 
 __all__ = [
+    "ExtraState",
     "State",
     "Transformation",
     "adagrad",
     "adam",
     "adamax",
+    "adamaxw",
     "adamw",
     "adopt",
     "amsgrad",
+    "apply_gradients",
+    "contrib",
+    "convert_state",
+    "inject_hyperparams",
     "lamb",
     "lion",
     "nadam",
+    "nadamw",
     "packed",
     "radam",
     "rmsprop",
+    "schedules",
     "sgd",
 ]
+
+# So that `from adamite.optax.losses import ...` works.
+for _name, _module in getmembers(optax, ismodule):
+    if _module.__name__ == f"optax.{_name}" and not _name.startswith("_"):
+        sys.modules.setdefault(f"{__name__}.{_name}", _module)
 
 
 def __getattr__(name: str) -> Any:

@@ -7,11 +7,12 @@ from math import inf
 from types import SimpleNamespace as Values
 from typing import Any
 
+import optax
 from optax import ScalarOrSchedule
 
 from adamite import rules
 from adamite.core.docstrings import documented
-from adamite.core.options import ResidualBits, StateBits, with_caution
+from adamite.core.options import EngineName, ResidualBits, StateBits, with_caution
 from adamite.ops import Array, Ops
 from adamite.optax.transformation import Transformation, transformation
 
@@ -47,6 +48,7 @@ def adam(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Adam.
 
@@ -57,7 +59,10 @@ def adam(
     """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     rule = with_caution(rules.Adam(nesterov=nesterov), cautious, False)
-    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
+    twin = optax.adam(learning_rate)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=mu_dtype
+    )
 
 
 nadam = partial(adam, nesterov=True)
@@ -80,6 +85,7 @@ def adamw(
     residual_bits: ResidualBits = None,
     cautious: bool = False,
     cautious_decay: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Adam with decoupled decay, on the leaves that `mask` selects.
 
@@ -91,7 +97,14 @@ def adamw(
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     numbers["weight_decay"] = weight_decay
     rule = with_caution(rules.Adam(nesterov=nesterov), cautious, cautious_decay)
-    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype, mask)
+    twin = optax.adamw(learning_rate, weight_decay=weight_decay, mask=mask)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=mu_dtype, mask=mask
+    )
+
+
+nadamw = partial(adamw, nesterov=True)
+nadamw.__doc__ = "`adamw` with `nesterov=True`."
 
 
 @documented(rules.Adam)
@@ -108,6 +121,7 @@ def amsgrad(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Adam that divides by the largest v̂ so far.
 
@@ -124,7 +138,10 @@ def amsgrad(
     )
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     rule = with_caution(rule, cautious, False)
-    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
+    twin = optax.amsgrad(learning_rate)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=mu_dtype
+    )
 
 
 @documented(rules.Adamax)
@@ -137,6 +154,7 @@ def adamax(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Adam with a decaying maximum of |g| in place of √v.
 
@@ -147,7 +165,37 @@ def adamax(
     """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps}
     rule = with_caution(rules.Adamax(), cautious, False)
-    return transformation(rule, numbers, state_bits, residual_bits)
+    twin = optax.adamax(learning_rate)
+    return transformation(rule, numbers, twin, state_bits, residual_bits, engine)
+
+
+@documented(rules.Adamax)
+def adamaxw(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    state_bits: StateBits = None,
+    residual_bits: ResidualBits = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+    engine: EngineName = None,
+) -> Transformation:
+    """Adamax with decoupled decay, on the leaves that `mask` selects.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adamaxw(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
+    numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps}
+    numbers["weight_decay"] = weight_decay
+    rule = with_caution(rules.Adamax(), cautious, cautious_decay)
+    twin = optax.adamaxw(learning_rate, weight_decay=weight_decay, mask=mask)
+    return transformation(rule, numbers, twin, state_bits, residual_bits, engine, mask=mask)
 
 
 @documented(rules.RAdam)
@@ -163,6 +211,7 @@ def radam(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Rectified Adam, which warms up by itself.
 
@@ -173,7 +222,10 @@ def radam(
     """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     rule = with_caution(_RAdam(nesterov=nesterov), cautious, False)
-    return transformation(rule, numbers | {"threshold": threshold}, state_bits, residual_bits)
+    twin = optax.radam(learning_rate)
+    return transformation(
+        rule, numbers | {"threshold": threshold}, twin, state_bits, residual_bits, engine
+    )
 
 
 @documented(rules.Adopt)
@@ -190,6 +242,7 @@ def adopt(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """ADOPT, as `optax.contrib.adopt`. Its first step only measures the gradient.
 
@@ -201,7 +254,10 @@ def adopt(
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps}
     numbers["clip_value"] = clip_value_fn if use_clipping else lambda _: inf
     rule = with_caution(_Adopt(nesterov), cautious, False)
-    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype)
+    twin = optax.contrib.adopt(learning_rate)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=mu_dtype
+    )
 
 
 @documented(rules.Lamb)
@@ -218,6 +274,7 @@ def lamb(
     residual_bits: ResidualBits = None,
     cautious: bool = False,
     cautious_decay: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Adam whose step on each leaf is in proportion to that leaf, for large batches.
 
@@ -229,7 +286,8 @@ def lamb(
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
     numbers["weight_decay"] = weight_decay
     rule = with_caution(rules.Lamb(), cautious, cautious_decay)
-    return transformation(rule, numbers, state_bits, residual_bits, None, mask)
+    twin = optax.lamb(learning_rate, weight_decay=weight_decay, mask=mask)
+    return transformation(rule, numbers, twin, state_bits, residual_bits, engine, mask=mask)
 
 
 @documented(rules.Lion)
@@ -245,6 +303,7 @@ def lion(
     residual_bits: ResidualBits = None,
     cautious: bool = False,
     cautious_decay: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Steps by the sign of the momentum, with half of Adam's state.
 
@@ -255,7 +314,10 @@ def lion(
     """
     numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2, "weight_decay": weight_decay}
     rule = with_caution(rules.Lion(), cautious, cautious_decay)
-    return transformation(rule, numbers, state_bits, residual_bits, mu_dtype, mask)
+    twin = optax.lion(learning_rate, weight_decay=weight_decay, mask=mask)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=mu_dtype, mask=mask
+    )
 
 
 @documented(rules.RMSprop)
@@ -272,6 +334,7 @@ def rmsprop(
     *,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    engine: EngineName = None,
 ) -> Transformation:
     """RMSprop.
 
@@ -286,7 +349,10 @@ def rmsprop(
     )
     numbers = {"lr": learning_rate, "alpha": decay, "eps_root" if eps_in_sqrt else "eps": eps}
     numbers |= {"momentum": momentum, "initial_scale": initial_scale}
-    return transformation(rule, numbers, state_bits, residual_bits)
+    twin = optax.rmsprop(
+        learning_rate, centered=centered, momentum=momentum, bias_correction=bias_correction
+    )
+    return transformation(rule, numbers, twin, state_bits, residual_bits, engine)
 
 
 @documented(rules.Adagrad)
@@ -297,6 +363,7 @@ def adagrad(
     *,
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
+    engine: EngineName = None,
 ) -> Transformation:
     """AdaGrad, with eps inside the root.
 
@@ -307,7 +374,10 @@ def adagrad(
     """
     numbers = {"lr": learning_rate, "eps_root": eps}
     numbers["initial_accumulator_value"] = initial_accumulator_value
-    return transformation(rules.Adagrad(still_at_zero=True), numbers, state_bits, residual_bits)
+    twin = optax.adagrad(learning_rate)
+    return transformation(
+        rules.Adagrad(still_at_zero=True), numbers, twin, state_bits, residual_bits, engine
+    )
 
 
 @documented(rules.SGD)
@@ -320,6 +390,7 @@ def sgd(
     state_bits: StateBits = None,
     residual_bits: ResidualBits = None,
     cautious: bool = False,
+    engine: EngineName = None,
 ) -> Transformation:
     """Stochastic gradient descent, with optional momentum.
 
@@ -334,7 +405,10 @@ def sgd(
     rule = rules.SGD(momentum=momentum is not None, nesterov=nesterov)
     numbers = {"lr": learning_rate, "momentum": momentum}
     rule = with_caution(rule, cautious, False)
-    return transformation(rule, numbers, state_bits, residual_bits, accumulator_dtype)
+    twin = optax.sgd(learning_rate, momentum)
+    return transformation(
+        rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=accumulator_dtype
+    )
 
 
 def _check_nesterov(nesterov: bool, momentum: float | None) -> None:

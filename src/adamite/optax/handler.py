@@ -17,18 +17,25 @@ from adamite.engines.cpu.native import (
     stack,
     struct,
     symbol,
+    word,
 )
 from adamite.engines.cpu.tables import JOB
 
 MAJOR, MINOR = 0, 3
 REGISTRY = "adamite_xla_registry"
 
-GLOBALS = struct("templates work help bad_api bad_call")
+BUCKETS = 1024
+
+GLOBALS = struct("symbols work help bad_api bad_call")
+SYMBOL = struct("next key address")
 TEMPLATE = struct(
-    "next key words length relocations relocation_count buffers buffer_count argument_count "
-    "traced traced_count cells cell_count most_threads"
+    "key size argument_count most_threads words words_length pointers pointers_length "
+    "symbols symbols_length buffers buffers_length traced traced_length counts counts_length"
 )
-"""How to make one call's tables. `relocations`, `traced` and `cells` list words of the template."""
+"""The start of a template. Each list is at an offset in bytes, and names places among `words`.
+
+`pointers` hold an offset from the first word, and `symbols` the key of some compiled code.
+"""
 
 BUFFER = struct("is_result index size offset word")
 HEADER = struct("running api future")
@@ -42,7 +49,8 @@ _XLA_BUFFER = struct("size extension dtype data rank dims")
 _FRAME_SIZE, _BUFFER_SIZE, _HEADER_SIZE = _FRAME.itemsize - 8, _XLA_BUFFER.itemsize, HEADER.itemsize
 _CREATE_ERROR, _SCHEDULE, _COUNT_THREADS, _CREATE_FUTURE, _SET_AVAILABLE = 6, 17, 18, 19, 20
 _METADATA, _EXECUTE, _FLOAT64, _FAILED_PRECONDITION = 1, 3, 12, 9
-EXTRA_ARGUMENTS = 2  # the count, then the traced hyperparameters
+EXTRA_ARGUMENTS = 3  # the count, the traced hyperparameters and the template
+_TEMPLATE_SIZE = TEMPLATE.itemsize
 
 
 @helper
@@ -59,44 +67,66 @@ def _buffer(table: int, index: int) -> Any:
 
 
 @helper
-def _fill(frame: Any, template: Any, scratch: int) -> bool:
-    """False if the buffers are not the ones that the template was made for."""
+def _length(buffer: Any) -> int:
+    length = 1
+    for dim in range(buffer.rank):
+        length *= pointer(buffer.dims, np.int64)[dim]
+    return length
+
+
+@helper
+def _find(known: Any, key: int) -> int:
+    """The address of a symbol, or zero."""
+    place = pointer(known.symbols, np.int64)[key & (BUCKETS - 1)]
+    while place != 0 and record(place, SYMBOL, 0).key != key:
+        place = record(place, SYMBOL, 0).next
+    return int(record(place, SYMBOL, 0).address) if place != 0 else 0
+
+
+@helper
+def _fill(frame: Any, known: Any, start: int, scratch: int) -> bool:
+    """False if code is missing, or the buffers are not those that the template was made for."""
+    template = record(start, TEMPLATE, 0)
     words, reals = pointer(scratch, np.int64), pointer(scratch, np.float64)
-    copy_bytes(scratch, template.words, 8 * template.length)
-    for i in range(template.relocation_count):
-        words[pointer(template.relocations, np.int64)[i]] += scratch
-    for i in range(template.buffer_count):
-        wanted = record(template.buffers, BUFFER, i)
+    copy_bytes(scratch, start + template.words, 8 * template.words_length)
+    for i in range(template.pointers_length):
+        words[word(start + template.pointers + 8 * i)] += scratch
+    for i in range(template.symbols_length):
+        place = word(start + template.symbols + 8 * i)
+        words[place] = _find(known, words[place])
+        if words[place] == 0:
+            return False
+    for i in range(template.buffers_length):
+        wanted = record(start + template.buffers, BUFFER, i)
         buffer = _buffer(frame.results if wanted.is_result else frame.arguments, wanted.index)
-        size = 1
-        for dim in range(buffer.rank):
-            size *= pointer(buffer.dims, np.int64)[dim]
-        if size != wanted.size:
+        if _length(buffer) != wanted.size:
             return False
         words[wanted.word] = buffer.data + wanted.offset
     count, traced = _buffer(frame.arguments, np.int64(0)), _buffer(frame.arguments, np.int64(1))
-    for i in range(template.cell_count):
-        reals[pointer(template.cells, np.int64)[i]] = pointer(count.data, np.int32)[0]
-    for i in range(template.traced_count):
-        word = pointer(template.traced, np.int64)[i]
+    for i in range(template.counts_length):
+        reals[word(start + template.counts + 8 * i)] = pointer(count.data, np.int32)[0]
+    for i in range(template.traced_length):
+        place = word(start + template.traced + 8 * i)
         if np.int32(traced.dtype) == _FLOAT64:
-            reals[word] = pointer(traced.data, np.float64)[i]
+            reals[place] = pointer(traced.data, np.float64)[i]
         else:
-            reals[word] = pointer(traced.data, np.float32)[i]
+            reals[place] = pointer(traced.data, np.float32)[i]
     return True
 
 
 @helper
-def _prepared(frame: Any, known: Any, scratch: int) -> int:
-    """Find the call's template and fill its tables. Returns the threads worth using, or zero."""
-    key = pointer(pointer(pointer(frame.attributes, np.int64)[0], np.int64)[1], np.int64)[0]
-    place = known.templates
-    while place != 0:
-        template = record(place, TEMPLATE, 0)
-        if template.key == key and template.argument_count == frame.argument_count:
-            return int(template.most_threads) if _fill(frame, template, scratch) else 0
-        place = template.next
-    return 0
+def _prepared(frame: Any, known: Any, scratch: Any) -> int:
+    """Fill the call's tables from its template. Returns the threads worth using, or zero."""
+    given = _buffer(frame.arguments, np.int64(EXTRA_ARGUMENTS - 1))
+    template, size = record(given.data, TEMPLATE, 0), 4 * _length(given)
+    if size < _TEMPLATE_SIZE or _find(known, template.key) == 0 or template.size != size:
+        return 0
+    if template.argument_count != frame.argument_count:
+        return 0
+    fits = _length(scratch) == 8 * template.words_length
+    return (
+        int(template.most_threads) if fits and _fill(frame, known, given.data, scratch.data) else 0
+    )
 
 
 def help_out(scratch: int) -> int:
@@ -124,12 +154,12 @@ def handle(address: int) -> int:
     if np.int32(frame.stage) != _EXECUTE:
         return 0
     scratch = threads = np.int64(0)
-    if frame.attribute_count == 1 and frame.result_count > 0:
+    if frame.argument_count >= EXTRA_ARGUMENTS and frame.result_count > 0:
         last = _buffer(frame.results, frame.result_count - 1)
         if last.size < _BUFFER_SIZE:
             return _ask(api, request, unknown)
         scratch = last.data
-        threads = _prepared(frame, known, scratch)
+        threads = _prepared(frame, known, last)
     if threads == 0:
         return _ask(api, request, (_CREATE_ERROR, 28, known.bad_call, _FAILED_PRECONDITION, 0))
 

@@ -10,123 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adamite.engines.portable.arrays import ArrayOps
 from adamite.engines.portable.evaluate import is_number
 from adamite.engines.portable.frame import Frame
 from adamite.engines.portable.stage import Prepared, listing_of
 from adamite.engines.stages import SCALE, Cell, Reduction, stages_of
-from adamite.formats.base import encode_slots
 from adamite.formats.floats import Floats
 from adamite.ops import Array, Operand
-from adamite.program import Program, noise_at
-from adamite.spec import Dims, StateSpec
-
-Arrays = Mapping[str, Array]
-
-
-class JaxOps(ArrayOps):
-    def sqrt(self, x: Array) -> Array:
-        return jnp.sqrt(x)
-
-    def exp(self, x: Array) -> Array:
-        return jnp.exp(x)
-
-    def expm1(self, x: Array) -> Array:
-        return jnp.expm1(x)
-
-    def upload(self, x: Array, like: Array) -> Array:
-        return self.cast(x, x.dtype.name)
-
-    def where(self, condition: Array, a: Array, b: Array) -> Array:
-        return jnp.where(condition, a, b)
-
-    def cast(self, x: Array, dtype: str) -> Array:
-        return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
-
-    def bitcast(self, x: Array, dtype: str) -> Array:
-        return lax.bitcast_convert_type(x, dtype)
-
-    def dtype(self, x: Array) -> str:
-        return str(x.dtype.name)
-
-    def block_max(self, x: Array) -> Array:
-        return x.max(-1, keepdims=True)
-
-    def block_min(self, x: Array) -> Array:
-        return x.min(-1, keepdims=True)
-
-    def maximum(self, a: Array, b: Array) -> Array:
-        return jnp.maximum(a, b)
-
-    def minimum(self, a: Array, b: Array) -> Array:
-        return jnp.minimum(a, b)
-
-    def real(self, x: Array) -> Array:
-        return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
-
-    def permute(self, x: Array, order: Dims) -> Array:
-        return x.transpose(order)
-
-    def padded(self, x: Array, length: int) -> Array:
-        return jnp.pad(x, (0, length - len(x)))
-
-    def positions(self, start: int, shape: Dims, like: Array) -> Array:
-        position = jnp.zeros((), "int32")
-        for dim, length in enumerate(shape):
-            position = position * length + lax.broadcasted_iota("int32", shape, dim)
-        return position + start
-
-    def broadcast(self, x: Array, shape: Dims) -> Array:
-        return jnp.broadcast_to(x, shape)
-
-    def reduce_dims(self, op: str, x: Array, dims: Dims) -> Array:
-        x = self.cast(x, "float64")
-        return (
-            x.max(dims, keepdims=True, initial=-jnp.inf)
-            if op == "max"
-            else x.sum(dims, keepdims=True)
-        )
-
-
-XP = JaxOps()
-
-
-def _like(x: Array, dtype: Any) -> Array:
-    return (lax.complex(x[..., 0], x[..., 1]) if dtype.kind == "c" else x).astype(dtype)
-
-
-def scalars_in_state(program: Program) -> dict[str, float]:
-    """Those that each leaf keeps. The step count is kept once for all."""
-    return dict(program.rule.scalars)
-
-
-def spec_of(program: Program, x: Array) -> StateSpec:
-    shape = x.shape + (2,) * (x.dtype.kind == "c")
-    return StateSpec(program, shape, tuple(range(len(shape))))
-
-
-def initial_state(program: Program, weight: Array, initial: Mapping[str, Any]) -> dict[str, Array]:
-    """`initial` has the starting value of any slot that does not start from zero."""
-    spec, weight = spec_of(program, weight), XP.real(weight)
-    state = {
-        name: jnp.zeros_like(weight, dtype) if shape == weight.shape else jnp.zeros(shape, dtype)
-        for name, (shape, dtype) in spec.arrays().items()
-    }
-    if initial:
-        frame, wide = (
-            Frame(XP, weight.shape, program.blocked, weight),
-            weight.astype(program.precision),
-        )
-        starts = {slot.name: initial.get(slot.name, 0) for slot in program.slots}
-        values = {
-            k: frame.to_lanes(wide if isinstance(x, str) else jnp.zeros_like(wide) + x)
-            for k, x in starts.items()
-        }
-        stored = encode_slots(XP, program.slots, values, noise_at(XP, frame.position(), 0))
-        state |= {
-            o.name: frame.unloaded(stored[o.name], o) for o in program.state if o.name in stored
-        }
-    return state | {name: XP.cast(x, "float64") for name, x in scalars_in_state(program).items()}
+from adamite.optax import landing, sharding
+from adamite.optax.arrays import XP
+from adamite.optax.storage import Arrays, by_operand, by_slot
+from adamite.program import Program
 
 
 class Leaf(NamedTuple):
@@ -144,7 +37,7 @@ class Result(NamedTuple):
 class Way(NamedTuple):
     """How a leaf is run."""
 
-    whole_step: bool  # or only the update, which leaves a residual as it is
+    whole_step: bool  # or only the update
     rounded: bool = True  # or with ordinary casts, to take derivatives of
 
 
@@ -172,11 +65,13 @@ class _Stepping:
             program, leaf = _unrounded(program, leaf)
         paired, updates = bool(jnp.iscomplexobj(leaf.gradient)), not way.whole_step
         self.program = replace(program, gradient=program.precision, paired=paired, updates=updates)
-        self._scalars = {name: leaf.state[name] for name in scalars_in_state(program)}
-        self._arrays = {o.name: leaf.state[o.name] for o in program.state}
-        self._arrays["gradient"] = XP.real(leaf.gradient)
+        self._scalars = {name: leaf.state[name] for name in program.rule.scalars}
+        self._arrays = by_operand(program, leaf.state) | {"gradient": XP.real(leaf.gradient)}
         if leaf.weight is not None:
             self._arrays["weight"] = XP.real(leaf.weight)
+        if "checksum" in leaf.state:
+            residual, checksum = leaf.state["residual"], leaf.state["checksum"]
+            self._arrays["residual"] = landing.if_expected(residual, leaf.weight, checksum)
         self._totals: dict[int, Array] = {}
 
     def run(
@@ -187,9 +82,8 @@ class _Stepping:
 
         def read(cell: Cell) -> Array:
             if cell.table == "scalars":
-                return XP.cast(
-                    {**common, **self._scalars}[[*program.scalars][cell.column]], "float64"
-                )
+                name = [*program.scalars][cell.column]
+                return XP.cast(self._scalars.get(name, common.get(name)), "float64")
             if cell.table == "totals":
                 return self._totals[cell.column]
             return common[program.numbers[cell.column] if cell.table == "numbers" else cell]
@@ -206,15 +100,25 @@ class _Stepping:
         return sums
 
     def result(self) -> Result:
-        leaf, program = self._given, self.program
-        new = self._outputs | self._prepared.scalars
+        (_, weight, old), program, outputs = self._given, self.program, self._outputs
+        is_complex = [name for name, x in old.items() if x.dtype.kind == "c"]
+        new = by_slot(program, self._arrays | outputs, is_complex) | self._prepared.scalars
+        dtype = weight.dtype if self._way.whole_step else _update_dtype(program, self._given)
         if self._way.whole_step:
-            value = _like(new["weight"], leaf.weight.dtype)
+            value = _like(outputs["weight"], dtype)
+        elif program.residual_bits:
+            value = landing.update_towards(outputs["weight"], weight, outputs["update"], dtype)
+            if "checksum" in old:
+                new["checksum"] = landing.checksum(landing.applied(weight, value), old["checksum"])
         else:
-            value = _like(new["update"], _update_dtype(program, leaf))
-        state = {k: jnp.astype(new.get(k, old), old.dtype) for k, old in leaf.state.items()}
+            value = _like(outputs["update"], dtype)
+        state = {name: jnp.astype(new.get(name, x), x.dtype) for name, x in old.items()}
         shared = {k: XP.cast(self._prepared.reports[k], "float64") for k in program.rule.shared}
         return Result(value, state, shared)
+
+
+def _like(x: Array, dtype: Any) -> Array:
+    return (lax.complex(x[..., 0], x[..., 1]) if dtype.kind == "c" else x).astype(dtype)
 
 
 def _update_dtype(program: Program, leaf: Leaf) -> Any:
@@ -232,20 +136,33 @@ def _unrounded(program: Program, leaf: Leaf) -> tuple[Program, Leaf]:
         return x if x is None or jnp.iscomplexobj(x) else x.astype(wide)
 
     formats = (Floats(wide, False),) * len(program.formats)
-    plain = replace(program, formats=formats, weight=wide, gradient=wide, residual_bits=0)
-    slots = {slot.name: widened(leaf.state[slot.name]) for slot in program.slots}
-    return plain, Leaf(widened(leaf.gradient), widened(leaf.weight), slots)
+    plain = replace(
+        program, formats=formats, weight=wide, gradient=wide, residual_bits=0, carrier=None
+    )
+    state = {name: leaf.state[name] for name in program.rule.scalars}
+    state |= {slot.name: widened(leaf.state[slot.name]) for slot in program.slots}
+    return plain, Leaf(widened(leaf.gradient), widened(leaf.weight), state)
 
 
 def run_all(
     way: Way, programs: Sequence[Program], numbers: Arrays, count: Array, leaves: Sequence[Leaf]
 ) -> list[Result]:
     """Step these leaves, which are all that have a gradient."""
-    common: dict[Any, Array] = {"step": count, SCALE: np.float64(1)}
-    common |= {
-        k: np.float64(x) if isinstance(x, int | float) else XP.cast(x, "float64")
-        for k, x in numbers.items()
-    }
+    fixed = {k: np.float64(x) for k, x in numbers.items() if isinstance(x, int | float)}
+    traced = {k: XP.cast(x, "float64") for k, x in numbers.items() if k not in fixed}
+
+    def run(traced: Arrays, leaves: Sequence[Leaf]) -> list[Result]:
+        return _through_stages(way, programs, {**fixed, **traced, SCALE: np.float64(1)}, leaves)
+
+    shared = dict.fromkeys(programs[0].rule.shared, count)
+    like = [Result(leaf.gradient, dict(leaf.state), shared) for leaf in leaves]
+    placed = sharding.freely(run, like, any(program.blocked for program in programs))
+    return list(placed(traced | {"step": count}, leaves))
+
+
+def _through_stages(
+    way: Way, programs: Sequence[Program], common: dict[Any, Array], leaves: Sequence[Leaf]
+) -> list[Result]:
     stages = stages_of(programs[0], True)
     steppings = [_Stepping(way, *pair) for pair in zip(programs, leaves, strict=True)]
     for stage in range(len(stages.stages)):

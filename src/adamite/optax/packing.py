@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from adamite.engines.stages import stages_of
+from adamite.ops import Array
+from adamite.optax.links import Tree
 from adamite.optax.pieces import Pieces
-from adamite.optax.transformation import State, Transformation, Tree
+from adamite.optax.transformation import Transformation
 from adamite.spec import Settings
 
 _LARGEST_PACKED = 16384
@@ -47,25 +49,23 @@ class _Packing:
         return self._tree.unflatten(leaves[index] for index in sorted(leaves))
 
 
-class _Packed:
+class Packed:
     def __init__(self, inner: Transformation) -> None:
         self._inner = inner
 
-    def init(self, params: Tree) -> State:
+    def init(self, params: Tree) -> Any:
         large, small = _Packing(params).pack(params)
         return self._inner.init((large, {name: part.joined() for name, part in small.items()}))
 
-    def update(
-        self, updates: Tree, state: State, params: Tree = None, **_: Any
-    ) -> tuple[Tree, State]:
+    def update(self, updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
         packing = _Packing(updates if params is None else params)
         weights = None if params is None else packing.pack(params)
         updates, state = self._inner.update(packing.pack(updates), state, weights)
         return packing.unpack(updates), state
 
-    def step(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
-        packing = _Packing(params)
-        params, state = self._inner.step(packing.pack(grads), state, packing.pack(params))
+    def step(self, grads: Tree, state: Any, params: Tree, scale: Array = 1.0) -> tuple[Tree, Any]:
+        packing, inner = _Packing(params), self._inner.update.__self__
+        params, state = inner.step(packing.pack(grads), state, packing.pack(params), scale)
         return packing.unpack(params), state
 
 
@@ -82,5 +82,5 @@ def packed(tx: Transformation) -> Transformation:
             raise ValueError(
                 "packed would join small leaves, but this rule works on each as a whole"
             )
-    wrapper = _Packed(tx)
+    wrapper = Packed(tx)
     return Transformation(wrapper.init, wrapper.update)

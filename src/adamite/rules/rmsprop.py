@@ -28,7 +28,7 @@ class RMSprop(Rule):
     momentum: bool = False
     nesterov: bool = False
     corrected: bool = False  # bias correction, as in Adam
-    lr_before_momentum: bool = False  # as optax has it
+    lr_before_momentum: bool = False  # as optax has it, whose buffer also has the sign of an update
 
     numbers = ("alpha", "eps", "eps_root", "momentum")
 
@@ -57,8 +57,8 @@ class RMSprop(Rule):
             spread = xp.maximum(spread - xp.square(mean), c.resolution * spread)
         step = g / (xp.sqrt(spread + c.eps_root) + c.eps)
         if self.lr_before_momentum:
-            step = c.lr * step
+            step = -c.lr * step
         if self.momentum:
             s.momentum_buffer = c.momentum * s.momentum_buffer + step
             step = step + c.momentum * s.momentum_buffer if self.nesterov else s.momentum_buffer
-        return step if self.lr_before_momentum else c.lr * step
+        return -step if self.lr_before_momentum else c.lr * step

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adamite.engines.cpu import entries, kernels, reductions, tiles, worker
 from adamite.engines.cpu.loops import LANES
 from adamite.engines.cpu.native import address_of, compiled, offset_of
-from adamite.engines.cpu.tables import ITEM, JOB, ROW
+from adamite.engines.cpu.tables import ITEM, JOB, JOB_TABLES, ROW
 from adamite.engines.cpu.threads import run_on_threads, thread_count
 from adamite.engines.memory import Binding, Engine, Rows, Sparse, Tables, Task, View
 from adamite.ops import BLOCK, Array
@@ -182,11 +182,12 @@ class CpuEngine(Engine):
         if self._held:
             self._entries, self._held, self._spared = [], [], 0
 
-    def memory(self) -> list[NDArray[Any]]:
-        """The arrays that a whole step writes to, or that point at tensors. The job is first."""
+    def memory(self) -> dict[str, NDArray[Any]]:
+        """A job for a whole step, then the tables that its fields and its rows point to."""
         self.select(0, _TO_THE_END, False)
-        tables = self._addresses, self._uniforms, self._partials, self.totals, self._common
-        return [self._job, self._rows, *tables, self._tables.gradients, self._tables.numbers]
+        own = {"gradients": self._tables.gradients, "totals": self.totals, "parts": self.parts}
+        tables = {name: own[name] if name in own else vars(self)[f"_{name}"] for name in JOB_TABLES}
+        return {"job": self._job, **tables, "numbers": self._tables.numbers}
 
     def select(self, first: int, last: int, joining: bool) -> None:
         """Make the job ready to run these stages."""

@@ -62,7 +62,7 @@ class Native:
     def __init__(self, function: Any, variant: str = "") -> None:
         # Numba's cache misses edits to other files, and processes that compile two variants
         # of one function at once can cross its entries. A name for each avoids both.
-        digest = sha256((_toolchain() + variant).encode()).hexdigest()
+        digest = sha256((toolchain() + variant).encode()).hexdigest()
         named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         named.__qualname__ = f"{function.__name__}_{digest[:24]}"
 
@@ -95,7 +95,8 @@ def target_features() -> str:
 
 
 @cache
-def _toolchain() -> str:
+def toolchain() -> str:
+    """All that compiled code depends on."""
     package = Path(__file__).parents[2]
     paths = sorted(package.rglob("*.py"))
     sources = b"".join(path.read_bytes() for path in paths)

@@ -19,6 +19,13 @@ Each table that has a `_bytes` field holds that many for a row, or `partials` fo
 part of each reduction over all tensors.
 """
 
+JOB_TABLES = (
+    *("rows", "gradients", "items", "batches", "common"),
+    *("addresses", "uniforms", "totals", "parts", "partials"),
+)
+JOB_FUNCTIONS = ("walk", "reduce", "join")
+"""The fields of a job that are addresses."""
+
 ROW = struct("program numbers uniforms layout first_chunk chunk_count done ready")
 """One parameter. `program` is zero if another engine has it, and `layout` if it is contiguous."""
 

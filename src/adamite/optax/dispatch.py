@@ -1,0 +1,56 @@
+"""Steps leaves by the fastest means, and takes any derivative through jax.numpy."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adamite.engines.stages import stages_of
+from adamite.ops import HALVES, Array
+from adamite.optax import ffi
+from adamite.optax.leaf import Leaf, Result, Way, run_all
+from adamite.optax.pieces import cut_like, joined
+from adamite.program import Program
+
+
+def run(
+    way: Way,
+    portable: bool,
+    programs: Sequence[Program],
+    numbers: Mapping[str, Any],
+    count: Array,
+    leaves: Sequence[Leaf],
+) -> list[Result]:
+    fixed = {name: value for name, value in numbers.items() if isinstance(value, int | float)}
+    traced = {name: jnp.asarray(value) for name, value in numbers.items() if name not in fixed}
+
+    def in_numpy(way: Way, traced: Any, count: Array, leaves: Sequence[Leaf]) -> list[Result]:
+        results = run_all(way, programs, fixed | traced, count, [*map(joined, leaves)])
+        return [*map(cut_like, results, leaves)]
+
+    fastest: Any = partial(in_numpy, way)
+    if way.whole_step and not portable and _suits_the_bridge(programs[0], leaves) and ffi.usable():
+        fastest = partial(ffi.step, programs, fixed)
+    elif not any(
+        p.gradient in HALVES or p.weight in HALVES or any(f.stochastic for f in p.formats)
+        for p in programs
+    ):
+        return list(fastest(traced, count, leaves))
+
+    def tangents(primals: Any, directions: Any) -> Any:
+        smooth = partial(in_numpy, way._replace(rounded=False))
+        return function(*primals), jax.jvp(smooth, primals, directions)[1]
+
+    function = jax.custom_jvp(lambda *primals: fastest(*primals))
+    function.defjvp(tangents)
+    return function(traced, count, leaves)
+
+
+def _suits_the_bridge(program: Program, leaves: Sequence[Leaf]) -> bool:
+    """It steps a few real leaves to a call, and passes no scalars but the count."""
+    stages, rule = stages_of(program, True), program.rule
+    if stages.overall or stages.lines or rule.scalars or rule.shared:
+        return False
+    return all(leaf.gradient.dtype.kind != "c" for leaf in leaves)
