@@ -12,17 +12,20 @@ from benchmarks import problems
 def step_error():
     """‖step - float32 Adam's‖ / ‖float32 Adam's‖, on the gradients of 2,000 real steps."""
     import bitsandbytes
+    import torchao.optim
 
     formats = {
         "float32": Adam,
         "16-bit": partial(Adam, state_bits=16),
         "8-bit": partial(Adam, state_bits=8),
         "bitsandbytes": bitsandbytes.optim.Adam8bit,
+        "4-bit": partial(Adam, state_bits=4),
+        "torchao 4-bit": torchao.optim.Adam4bit,
     }
     for build in (problems.transformer, problems.relu_network):
         model, batch_loss, _ = build(0)
         trainer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
-        # Both libraries keep smaller tensors in 32 bits, which would flatter them.
+        # All these libraries keep smaller tensors in 32 bits, which would flatter them.
         large = [p for p in model.parameters() if p.numel() >= 4096]
         steps = {name: [torch.zeros_like(p) for p in large] for name in formats}
         optimizers = {name: make(steps[name], lr=1.0) for name, make in formats.items()}

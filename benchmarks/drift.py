@@ -13,6 +13,7 @@ FORMATS = {
     "float16 weights": (np.float16, {}),
     "16-bit state": (np.float32, {"state_bits": 16}),
     "8-bit state": (np.float32, {"state_bits": 8}),
+    "4-bit state": (np.float32, {"state_bits": 4}),
 }
 RULES = [
     ("Adam", {}),
@@ -101,6 +102,8 @@ def drift():
     for name, options in RULES:
         variants = {repr(chosen := with_beta2(name, options, beta)): chosen for beta in BETAS}
         for chosen, pattern in product(variants.values(), PATTERNS):
-            found = errors(name, chosen, pattern, FORMATS)
+            too_coarse = {"4-bit state"} if {"amsgrad", "centered"} & chosen.keys() else ()
+            formats = {title: each for title, each in FORMATS.items() if title not in too_coarse}
+            found = errors(name, chosen, pattern, formats)
             cells = "; ".join(f"{k} {error:.1%} ({bias:.1%})" for k, (error, bias) in found.items())
             print(f"{name} {chosen}, {pattern}: {cells}", flush=True)

@@ -220,7 +220,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="index 1"):
         ours.adam(0.1, b2=1.0)
     with pytest.raises(ValueError, match="state_bits"):
-        ours.adam(0.1, state_bits=4).init(params)
+        ours.adam(0.1, state_bits=2).init(params)
 
 
 def test_an_unknown_ffi_is_not_trusted(tmp_path):

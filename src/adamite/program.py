@@ -100,7 +100,7 @@ class Program:
             kept.append(Operand("residual", f"int{self.residual_bits}"))
         if self.averaged:
             kept.append(Operand("ema", self.precision))
-        return tuple(kept)
+        return tuple(dict.fromkeys(kept))
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

@@ -5,7 +5,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from adamite.formats.choice import SMALLEST_FOR_BLOCKS, format_for
+from adamite.formats.choice import SMALLEST_FOR_BLOCKS, formats_for
 from adamite.formats.floats import Floats
 from adamite.ops import HALVES, Operand
 from adamite.program import Decay, Program
@@ -38,12 +38,12 @@ class Settings(NamedTuple):
 
 @cache
 def _program(chosen: Settings, weight: str, size: int) -> Program:
-    flush = not chosen.differentiable
+    flush, slots = not chosen.differentiable, chosen.rule.slots
     formats = tuple(
-        Floats(chosen.signed_dtype, flush)
-        if chosen.signed_dtype and slot.signed
-        else format_for(slot, weight, size, chosen.state_bits, flush)
-        for slot in chosen.rule.slots
+        Floats(chosen.signed_dtype, flush) if chosen.signed_dtype and slot.signed else format
+        for slot, format in zip(
+            slots, formats_for(slots, weight, size, chosen.state_bits, flush), strict=True
+        )
     )
     stochastic = weight in HALVES or any(format.stochastic for format in formats)
     return Program(

@@ -35,7 +35,7 @@ _ARGUMENTS = {
     "skip_nonfinite": "Skip a whole step if any gradient is not finite.",
     "ema_decay": "Keep an average of the weights with this decay, for `averaged()`.",
     "lazy": "Let a sparse gradient touch only its own entries.",
-    "state_bits": "32, 16 or 8 bits for each moment. The default follows the weights.",
+    "state_bits": "32, 16, 8 or 4 bits for each moment. The default follows the weights.",
     "residual_bits": "0, 8 or 16 more bits for each half-precision weight. The default is 8.",
     "cautious": "Step only where the momentum and the gradient agree (arXiv 2411.16085).",
     "cautious_decay": "Decoupled decay, only where the step shrinks a weight (arXiv 2510.12402).",

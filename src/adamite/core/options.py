@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from adamite.formats.choice import check_width
 from adamite.formats.noise import restarts_for
 from adamite.ops import Array
 from adamite.program import Decay, hyperparameters
@@ -15,7 +16,7 @@ from adamite.rules import Rule
 from adamite.spec import Settings
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
-StateBits = Literal[8, 16, 32] | None
+StateBits = Literal[4, 8, 16, 32] | None
 ResidualBits = Literal[0, 8, 16] | None
 EngineName = Literal["portable"] | None
 
@@ -131,6 +132,7 @@ def read(
     )
     if strict:
         rule.check_options(given)
+    check_width(rule.slots, given.get("state_bits"))
     for slot in rule.slots:
         if slot.initial in given:
             number(slot.initial, given[slot.initial])
@@ -215,7 +217,7 @@ def initial_values(rule: Rule, group: Mapping[str, Any]) -> dict[str, float | st
 
 def storage(group: Mapping[str, Any]) -> tuple[int | None, int]:
     """A group's `state_bits` and `residual_bits`."""
-    state_bits = _choice("state_bits", group.get("state_bits"), (None, 32, 16, 8))
+    state_bits = _choice("state_bits", group.get("state_bits"), (None, 32, 16, 8, 4))
     kept = group.get("residual_bits")
     return state_bits, 8 if kept is None else _choice("residual_bits", kept, (0, 8, 16))
 

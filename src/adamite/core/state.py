@@ -107,10 +107,11 @@ class FoundState:
         formats = {slot: format for slot in slots if (format := found_in(dtypes, slot))}
         coded = [s for s, format in formats.items() if format.block > 1 and s.name not in dtypes]
         bounds = [slot.bounded_by.name for slot in coded if slot.bounded_by]
+        shared = {operand for slot in coded for operand in formats[slot].operands(slot)}
         for slot, format in formats.items():
             # Codes give way to a plain array, unless another slot's are a ratio to them.
             if format.block > 1 and slot not in coded and slot.name not in bounds:
-                stale += [operand.name for operand in format.operands(slot)]
+                stale += [o.name for o in format.operands(slot) if o not in shared]
                 formats[slot] = Floats(dtypes[slot.name])
         if stale:
             self.entry = {key: value for key, value in entry.items() if key not in stale}

@@ -48,7 +48,8 @@ def encode_slots(
         # A maximum would keep each rounding up, and undo each rounding down.
         rounding = NEAREST if slot.role == "maximum" else noise.stream(index + 1)
         parts = format.encode(xp, slot, values[slot.name], bound, rounding)
-        stored.update(zip((part.name for part in format.operands(slot)), parts, strict=True))
+        for (name, *_), part in zip(format.operands(slot), parts, strict=True):
+            stored[name] = stored[name] | part if name in stored else part  # each has its own bits
     return stored
 
 

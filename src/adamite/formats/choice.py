@@ -1,19 +1,36 @@
 """Which format a slot is to have, and which one saved state has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from adamite.formats.base import Format
 from adamite.formats.blocks import Blocks
 from adamite.formats.floats import Floats
+from adamite.formats.nibbles import Nibbles
 from adamite.ops import FLOATS, HALVES, Slot
 
 SMALLEST_FOR_BLOCKS = 4096
 """Tensors with fewer elements gain little from 8 bits, and keep 32."""
 
 
-def format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool = True) -> Format:
-    """The format that `state_bits` means for a tensor of this dtype and size."""
-    if bits == 8 and size >= SMALLEST_FOR_BLOCKS:
+def check_width(slots: Sequence[Slot], bits: int | None) -> None:
+    if bits == 4 and len(slots) > 1 and not Nibbles.suits(slots):
+        raise ValueError(
+            "state_bits=4 is too coarse for AMSGrad's maximum and for a centered variance. Use 8"
+        )
+
+
+def formats_for(
+    slots: Sequence[Slot], weight: str, size: int, bits: int | None, flush: bool = True
+) -> tuple[Format, ...]:
+    """What `state_bits` means for a tensor of this dtype and size. A lone slot has a whole byte."""
+    check_width(slots, bits)
+    if bits == 4 and size >= SMALLEST_FOR_BLOCKS and Nibbles.suits(slots):
+        return (Nibbles(),) * len(slots)
+    return tuple(_format_for(slot, weight, size, bits, flush) for slot in slots)
+
+
+def _format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool) -> Format:
+    if bits in (8, 4) and size >= SMALLEST_FOR_BLOCKS:
         return Blocks(fraction=slot.role == "maximised")
     if bits is None and weight not in HALVES:
         return Floats(weight, flush)
@@ -29,5 +46,6 @@ def holding(slot: Slot, dtype: str, flush: bool = True) -> Format | None:
 
 def found_in(dtypes: Mapping[str, str], slot: Slot, flush: bool = True) -> Format | None:
     """The format in which arrays with these names and dtypes hold a slot. Codes come first."""
-    found = Blocks.recognise(slot, dtypes) or Floats.recognise(slot, dtypes)
+    coded = Blocks.recognise(slot, dtypes) or Nibbles.recognise(slot, dtypes)
+    found = coded or Floats.recognise(slot, dtypes)
     return Floats(found.dtype, flush) if isinstance(found, Floats) else found

@@ -129,7 +129,9 @@ def _update_dtype(program: Program, leaf: Leaf) -> Any:
 
 def _unrounded(program: Program, leaf: Leaf) -> tuple[Program, Leaf]:
     if program.blocked:
-        raise ValueError("8-bit state has no derivative: use state_bits=16 or 32 under jax.grad")
+        raise ValueError(
+            "8- or 4-bit state has no derivative: use state_bits=16 or 32 under jax.grad"
+        )
     wide = program.precision
 
     def widened(x: Array) -> Array:

@@ -1,7 +1,8 @@
 """How a leaf's state is stored: which program a new leaf gets, and which one a state implies.
 
-A leaf has one array for each slot, of its values or of its codes, under the slot's name. Any scales
-of blocks are stacked in one more, as a jitted call costs microseconds for each array.
+A leaf has one array for each slot, of its values or of its codes, under the slot's name. Two that share
+their codes have one, under the second's. Any scales of blocks are stacked in one more, as a
+jitted call costs microseconds for each array.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from adamite.formats import carrier
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.choice import holding
 from adamite.formats.floats import Floats
+from adamite.formats.nibbles import Nibbles
 from adamite.ops import FLOATS, HALVES, Array, Operand, Slot
 from adamite.optax import sharding
 from adamite.optax.arrays import XP
@@ -92,7 +94,7 @@ class Storage:
 
     def found(self, gradient: Array, weight: Array, state: Arrays, path: Any) -> Program:
         """The formats are read from the state, which `inject_hyperparams` cannot make abstract."""
-        formats = tuple(_format(slot, state.get(slot.name)) for slot in self.rule.slots)
+        formats = _formats(self.rule.slots, state)
         dtype = real_dtype(gradient if weight is None else weight, path)
         if weight is None:
             dtype = jnp.result_type(dtype, *self._likely_weights(formats)).name
@@ -131,9 +133,14 @@ def is_codes(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.integer))
 
 
-def _format(slot: Slot, x: Array) -> Format:
-    found = None if x is None else holding(slot, _described(x)[1], flush=False)
-    return found or Floats("float32", False)
+def _formats(slots: Sequence[Slot], state: Arrays) -> tuple[Format, ...]:
+    dtypes = [_described(state[slot.name])[1] if slot.name in state else None for slot in slots]
+    if dtypes == [None, "int8"] and Nibbles.suits(slots):
+        return Nibbles(), Nibbles()
+    found = (
+        dtype and holding(slot, dtype, False) for slot, dtype in zip(slots, dtypes, strict=True)
+    )
+    return tuple(format or Floats("float32", False) for format in found)
 
 
 def _described(x: Array) -> tuple[Dims, str]:
@@ -177,7 +184,7 @@ def _check(program: Program, gradient: Array, weight: Array, state: Arrays, path
 def by_operand(program: Program, state: Arrays) -> dict[str, Array]:
     """A leaf's arrays, as the program takes them."""
     real = dict(state)
-    for slot in program.slots:
+    for slot in (slot for slot in program.slots if slot.name in state):
         # optax keeps one |g|² for a complex number, and a program one for each part.
         x = state[slot.name]
         real[slot.name] = XP.real(x if slot.signed or x.dtype.kind != "c" else x.real * (1 + 1j))

@@ -26,7 +26,7 @@ class Table:
         }
         nothing = [None] * tree.num_leaves
         self._scale_at = _starts(
-            self._columns[rule.slots[0].name] if rule.slots else nothing, is_codes
+            self._columns[rule.slots[-1].name] if rule.slots else nothing, is_codes
         )
         self._checksum_at = _starts(self._columns.get("residual", nothing), lambda _: True)
         self._scales, self._checksums = [*contents.scales], dict[int, Array]()
