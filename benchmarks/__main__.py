@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    adafactor,
     changes,
     contenders,
     drift,
@@ -27,10 +28,12 @@ SUITES = [
     steps.family,
     steps.compiled,
     relatives.relatives,
+    adafactor.adafactor,
     changes.changes,
     steps.clipping,
     steps.sparse,
     steps.formats,
+    steps.four_bits,
     fitting.jax_steps,
     fitting.jax_chains,
     fitting.minimize,

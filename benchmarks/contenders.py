@@ -38,6 +38,11 @@ def in_torch(shapes, optimizer_type, *, dtype=torch.float32, wrap=None, sparse=F
     return Contender(step, before, optimizer.zero_grad)
 
 
+def compiled_step(optimizer, _):
+    """A `wrap` for `in_torch`."""
+    return torch.compile(optimizer.step)
+
+
 def _as_numpy(tensor):
     if tensor.is_sparse:  # SciPy has no half precision
         values = tensor.values().to(torch.promote_types(tensor.dtype, torch.float32))

@@ -5,17 +5,13 @@ import optax
 import torch
 
 import adamite.torch
-from benchmarks.contenders import forget_gradients, in_jax, in_torch, timm_optimizer
+from benchmarks.contenders import compiled_step, forget_gradients, in_jax, in_torch, timm_optimizer
 from benchmarks.shapes import SHAPES
 from benchmarks.stream import stream
 from benchmarks.timing import race, report
 
 READ_FIRST = {"Lamb": 4, "cautious AdamW": 2}
 """How many arrays the first stage reads."""
-
-
-def _compiled(optimizer, _):
-    return torch.compile(optimizer.step)
 
 
 def relatives():
@@ -48,7 +44,7 @@ def relatives():
             }
             if title != "ResNet-50":  # its many shapes take minutes to compile
                 contenders["torch.compile"] = in_torch(
-                    shapes, theirs, wrap=_compiled, weight_decay=0.01, **their_options
+                    shapes, theirs, wrap=compiled_step, weight_decay=0.01, **their_options
                 )
             if in_optax:
                 contenders["optax"] = in_jax(shapes, in_optax(1e-3, weight_decay=0.01))

@@ -176,3 +176,16 @@ def formats():
             "torch fused bfloat16": in_torch(shapes, dtype=torch.bfloat16, **fused),
         }
         report(f"bfloat16 weights, {title}", race(contenders))
+
+
+def four_bits():
+    """4-bit state, beside torchao's and our own 8 bits."""
+    import torchao.optim
+
+    for title, shapes in {"12 large": [(2048, 2048)] * 12, "LoRA": SHAPES["LoRA"]}.items():
+        contenders = {
+            "adamite": in_torch(shapes, adamite.torch.AdamW, state_bits=4),
+            "our 8 bits": in_torch(shapes, adamite.torch.AdamW, state_bits=8),
+            "torchao": in_torch(shapes, torchao.optim.AdamW4bit),
+        }
+        report(f"4-bit state, {title}", race(contenders, rounds=5), references=("our 8 bits",))

@@ -3,6 +3,7 @@
 from adamite.core.options import beta_from_half_life
 from adamite.numpy.family import (
     SGD,
+    Adafactor,
     Adagrad,
     Adam,
     Adamax,
@@ -21,6 +22,7 @@ from adamite.scipy.minimize import minimize
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",

@@ -31,6 +31,8 @@ FLOATS = ("float64", "float32", *HALVES)
 Over: TypeAlias = Literal["row", "column", "tensor", "all"]
 """What a reduction covers. "all" is every tensor that has a gradient, on every process."""
 
+LINE_KINDS: tuple[Over, Over] = "row", "column"
+
 Reducer: TypeAlias = Literal["sum", "squares", "count", "max"]
 
 
@@ -39,7 +41,7 @@ class Slot(NamedTuple):
 
     `role` tells formats where rounding noise would not average out: in a running "maximum",
     in an average that is "maximised" by another slot, and in one that is "subtracted" from a
-    nearly equal value.
+    nearly equal value. An "exact" one is never narrowed.
     """
 
     name: str
@@ -47,7 +49,15 @@ class Slot(NamedTuple):
     squared: bool = False  # it has the units of a squared gradient
     bounded_by: "Slot | None" = None  # an earlier slot whose size limits this one's
     initial: str | None = None  # what it starts from, if not from zero: an option, or "weight"
-    role: Literal["average", "maximum", "maximised", "subtracted"] = "average"
+    role: Literal["average", "maximum", "maximised", "subtracted", "exact"] = "average"
+
+
+class LineSlot(NamedTuple):
+    """A running value, never negative, for each row or for each column. It starts from zero."""
+
+    name: str
+    over: Over
+    squeezed: bool = False  # its array lacks the dimension that it runs along, or has it as 1
 
 
 class Operand(NamedTuple):
@@ -56,11 +66,15 @@ class Operand(NamedTuple):
     name: str
     dtype: str
     per_block: bool = False
-    packed: bool = (
-        False  # it is saved in the order of the blocks, as many tools do not keep strides
-    )
+    packed: bool = False  # it is saved in the order of the blocks, as many tools drop strides
+    over: Over | None = None  # it is a line: it has a value for each "row", or each "column"
+    along: int = 0  # for a `LineSlot`: the dimension that it runs along, from the end
+    squeezed: bool = False
 
     def shape(self, of_elements: tuple[int, ...]) -> tuple[int, ...]:
+        if self.along:
+            dim = len(of_elements) + self.along
+            return (*of_elements[:dim], *[1] * (not self.squeezed), *of_elements[dim + 1 :])
         return scale_shape(of_elements) if self.per_block else of_elements
 
 

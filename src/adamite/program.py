@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from adamite.formats import carrier
 from adamite.formats.base import Format, decode_slots, encode_slots
+from adamite.formats.floats import Floats
 from adamite.formats.half import HALF, widen
 from adamite.formats.noise import NEAREST, Noise
 from adamite.ops import Array, Operand, Ops, Slot
@@ -100,7 +101,15 @@ class Program:
             kept.append(Operand("residual", f"int{self.residual_bits}"))
         if self.averaged:
             kept.append(Operand("ema", self.precision))
-        return tuple(dict.fromkeys(kept))
+        return (*dict.fromkeys(kept), *self.lines)
+
+    @cached_property
+    def lines(self) -> tuple[Operand, ...]:
+        along = dict(zip(("column", "row"), self.rule.line_dims, strict=True))
+        return tuple(
+            Operand(name, self.precision, False, True, over, along[over], squeezed)
+            for name, over, squeezed in self.rule.line_slots
+        )
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
@@ -147,8 +156,8 @@ class Program:
         """What to subtract from the weight; and the rest, with decoded slots for its arrays."""
         rule, reports = self.rule, self._scaling(xp, coefficients, gradient)
         c = Values(**{name: xp.cast(value, self.precision) for name, value in coefficients.items()})
-        if self.formats:
-            c.largest, c.resolution = self.formats[0].largest, self.formats[0].resolution
+        first = self.formats[0] if self.formats else Floats(self.precision)
+        c.largest, c.resolution = first.largest, first.resolution
         if self.precision == "float32":
             c.largest = Format.largest
         scale = xp.cast(reports["scale"] * coefficients["gradient_sign"], self.precision)
@@ -204,6 +213,7 @@ class Program:
         gradient = widen(xp, stored["gradient"], self.gradient)
         old_weight = self.decode_weight(xp, stored)
         old_slots = decode_slots(xp, self.slots, stored, self.precision)
+        old_slots |= {line.name: stored[line.name] for line in self.lines}
 
         descent, outcome = self._descend(xp, coefficients, old_weight, gradient, old_slots)
         weight, slots = old_weight - descent, outcome.arrays
@@ -217,6 +227,7 @@ class Program:
             rounding = noise if self.residual_bits else noise.for_weights()
             new |= self._encode_weight(xp, weight, rounding)
         new |= encode_slots(xp, self.slots, slots, noise)
+        new |= {line.name: slots[line.name] for line in self.lines}
         new = carrier.packed(xp, self.carrier, new) if self.carrier else new
         if self.averaged:
             rate, ema = xp.cast(coefficients["ema_rate"], self.precision), stored["ema"]

@@ -31,6 +31,14 @@ class Settings(NamedTuple):
     counts_on_device: bool = False  # the user has asked for it, as in torch.optim
     signed_dtype: str | None = None  # for the signed slots: optax's `mu_dtype`
 
+    def for_shape(self, shape: Dims) -> "Settings":
+        rule = self.rule.for_shape(shape)
+        return self if rule is self.rule else self._replace(rule=rule)
+
+    def outlines(self) -> list[Program]:
+        """For each form of the rule, a program that has the stages of all."""
+        return [self._replace(rule=rule).program("float32", 0) for rule in self.rule.forms]
+
     def program(self, weight: str, size: int) -> Program:
         """The program for a weight of this dtype and size, and a gradient like it."""
         return _program(self, weight, SMALLEST_FOR_BLOCKS * (size >= SMALLEST_FOR_BLOCKS))
@@ -76,6 +84,8 @@ class StateSpec:
         return permute(self.shape, self.order)
 
     def shape_of(self, operand: Operand) -> Dims:
+        if operand.over:
+            return operand.shape(self.shape)
         return operand.shape(self.ordered_shape) if operand.packed else self.shape
 
     def arrays(self) -> dict[str, tuple[Dims, str]]:

@@ -28,8 +28,8 @@ def tags(groups: Sequence[Mapping[str, Any]], settings: Sequence[Settings]) -> l
     found = []
     for group, each in zip(groups, settings, strict=True):
         if (key := (each, *initial_values(each.rule, group).values())) not in seen:
-            program = each.program("float32", 2**30)
-            seen[key] = len(seen), program.blocked or bool(stages_of(program, True).lines)
+            has_lines = any(stages_of(program, True).lines for program in each.outlines())
+            seen[key] = len(seen), has_lines or each.program("float32", 2**30).blocked
         found.append(seen[key])
     return found
 

@@ -96,7 +96,7 @@ def _serves(found: FoundState, x: Array, operand: Operand) -> bool:
     if x is None or not found.host.is_writable(x):
         return False
     view = found.host.view(x, found.name)
-    placed = view.contiguous or not operand.per_block
+    placed = view.contiguous or not (operand.per_block or operand.over)
     return placed and (view.dtype, view.device) == (operand.dtype, found.view.device)
 
 
@@ -105,9 +105,8 @@ def _allocated(found: FoundState, operand: Operand, order: Dims, zeroed: bool) -
     shape = StateSpec(found.program, found.view.shape, order).shape_of(operand)
     make = host.zeros if zeroed else host.empty
     if operand.packed:
-        return host.shard_like(
-            make(shape, operand.dtype, tuple(range(len(shape))), parameter), parameter
-        )
+        x = make(shape, operand.dtype, tuple(range(len(shape))), parameter)
+        return host.shard_like(x, parameter, operand if operand.over else None)
     return host.as_parameter(make(shape, operand.dtype, order, parameter), parameter)
 
 

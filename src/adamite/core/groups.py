@@ -81,6 +81,7 @@ class GroupWatch:
     def _read(self, group: Group) -> Settings:
         settings, values = options.read(self._rule, group)
         self.values.update(values)
+        self._heeds_lr = "lr" not in settings.rule.spelled(group)
         # Tensors on a device reach their engine through `values`.
         self._row[: len(values)] = [
             x if type(x) is float else x.item() if x.is_cpu or self._on_host else np.nan
@@ -88,14 +89,19 @@ class GroupWatch:
         ]
         # Tensors, arrays and lists can change in place, so they are read at every step.
         given = (*map(group.get, (*values, *options.FLAGS)), *group.get("betas", ()))
-        steady = type(group.get("betas", ())) is tuple and not any(map(_mutable, given))
+        pairs = type(group.get("betas", ())) is tuple and type(group.get("eps")) is not list
+        steady = pairs and not any(map(_mutable, given))
         self._seen = dict(group) if steady else {}
         return settings
 
     def is_steady(self, group: Group) -> bool:
         """Whether nothing has changed but lr, which is then taken up."""
-        lr = self._seen["lr"] = group.get("lr")
+        lr = group.get("lr")
+        if self._heeds_lr:
+            self._seen["lr"] = lr
         try:
+            if not self._heeds_lr:
+                return group.get("params") is self.params and group == self._seen
             if (
                 isinstance(lr, float)
                 and -inf < lr < inf

@@ -11,7 +11,7 @@ from adamite.core.groups import Roster
 from adamite.engines.extents import Extents
 from adamite.engines.memory import Engine, Line, Rows, Sparse, Tables, View
 from adamite.engines.portable.arrays import MutableOps
-from adamite.ops import Array
+from adamite.ops import Array, Operand
 from adamite.program import Program
 from adamite.snapshots.base import Snapshot
 from adamite.snapshots.layouts import Layout
@@ -199,14 +199,16 @@ class Host(MutableOps):
         values = (g.tocoo().data if self.is_sparse(g) else g for g in gradients)
         return [not np.isfinite(x).all() for x in values]
 
-    def shard_like(self, x: Array, parameter: Array) -> Array:
+    def shard_like(self, x: Array, parameter: Array, line: Operand | None = None) -> Array:
         """This process's piece of state, as part of a whole that is sharded like the parameter."""
         return x
 
     def keeps_blocks_whole(self, parameter: Array) -> bool:
         return True
 
-    def check_placement(self, x: Array, parameter: Array, name: str) -> None:
+    def check_placement(
+        self, x: Array, parameter: Array, name: str, line: Operand | None = None
+    ) -> None:
         """Refuse state that is sharded otherwise than its parameter."""
 
     def shards(self, parameters: Sequence[Array]) -> Shards | None:

@@ -1,6 +1,6 @@
 """Runs a step's stages, and between them pools sums across engines and processes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from itertools import product
 from operator import add
@@ -29,14 +29,13 @@ def check_overall(stages: Sequence[Stages], rules: Sequence[type]) -> None:
 
 class StageRunner:
     def __init__(
-        self, host: Host, tables: Tables, stages: Sequence[Stages], shards: Shards | None
+        self, host: Host, tables: Tables, cut: Mapping[int, Stages], shards: Shards | None
     ) -> None:
-        """`stages` has each group's."""
+        """`cut` has the stages of each row that is sharded."""
         self._host, self._tables, self._shards = host, tables, shards
         pauses = {each.stage for each in tables.overall}
         self._cut: dict[tuple[int, bool], list[int]] = {}  # places in `totals`, by stage and op
-        for row in shards.rows if shards else ():
-            own = stages[tables.groups[row]]
+        for row, own in cut.items():
             pauses.update(each.stage for each in own.reductions)
             for each in own.totals:
                 places = self._cut.setdefault((each.stage, each.op == "max"), [])

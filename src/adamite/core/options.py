@@ -52,6 +52,8 @@ _RANGES = {
     "ema_decay": _FRACTION,
     "alpha": (0.0, 1.0, "between 0 and 1"),
     "dampening": _ANY,
+    "beta2_decay": (-_FINITE, 0.0, "at most 0"),
+    "d": (nextafter(0, 1), inf, "positive"),
     "max_grad_norm": (nextafter(0, 1), inf, "positive"),
 }
 _OPTIONAL = ("eps_root", "first_lr")
@@ -65,7 +67,7 @@ _LABELS = {
     "beta1": "beta parameter at index 0",
     "beta2": "beta parameter at index 1",
 }
-_SPELLINGS = {"beta1": "betas[0]", "beta2": "betas[1]"}
+_SPELLINGS = {"beta1": "betas[0]", "beta2": "betas[1]", "eps1": "eps[0]", "eps2": "eps[1]"}
 FLAGS = (
     "amsgrad",
     "maximize",
@@ -103,11 +105,7 @@ def read(
     """
     rule_type = rule_of(group, rule_type)
     given = {**rule_type.shared, **group}
-    if "betas" in given:
-        try:
-            given["beta1"], given["beta2"] = given["betas"]
-        except (TypeError, ValueError):
-            raise ValueError(f"betas must be a pair of numbers, not {given['betas']!r}") from None
+    given |= rule_type.spelled(given)
     if "update_rule" in given and (missing := {*rule_type.numbers} - {*given, *_OPTIONAL}):
         names = sorted(_SPELLINGS.get(name, name) for name in missing)
         raise ValueError(f"a group with update_rule {rule_type.__name__!r} needs {names}")
@@ -140,6 +138,8 @@ def read(
     decay: Decay = rule.decay or ("decoupled" if decoupled else "coupled")
     decays = not isinstance(numbers["weight_decay"], float) or numbers["weight_decay"] != 0
     lazy = rule.lazy if given.get("lazy") is None else bool(given["lazy"])
+    if lazy and rule.forms[-1].line_slots:
+        raise ValueError(f"{rule_type.__name__} averages over whole rows, so it cannot be lazy")
     settings = Settings(
         rule,
         decay if decays else None,
@@ -296,6 +296,11 @@ def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return without_configs(
         {k: v for k, v in given if k not in _PLUMBING and not (v is None and k in OWN)}
     )
+
+
+def without_unset(arguments: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """For an option that torch's class lacks, and that its checkpoints should lack too."""
+    return {key: value for key, value in arguments.items() if key != name or value is not None}
 
 
 def first_rate(lr: Any, wanted: bool) -> dict[str, float]:

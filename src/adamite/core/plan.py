@@ -1,6 +1,7 @@
 """Keeps the engines' tables true to the parameters, a row at a time."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from adamite.core.joins import StageRunner, check_overall
 from adamite.core.placement import Bucket, EngineKey, Placer, State
 from adamite.engines.extents import Extents
 from adamite.engines.memory import Binding, Engine, Rows, Tables, Task, View
-from adamite.engines.stages import stages_of
+from adamite.engines.stages import Stages, stages_of
 from adamite.ops import ITEMSIZE, Array
 from adamite.program import hyperparameters
 from adamite.rules import Rule
@@ -46,16 +47,23 @@ class Plan:
         self.roster = roster = Roster(groups, copies[len(containers) :])
         self.parameters, self._keys = roster.parameters, host.keys(roster)
 
-        by_settings = {each: stages_of(each.program("float32", 0), True) for each in set(settings)}
-        self.stages = stages = [by_settings[each] for each in settings]
-        check_overall(stages, rules)
+        forms = {each: [stages_of(x, True) for x in each.outlines()] for each in set(settings)}
+        widest = {each: max(some, key=lambda x: len(x.stages)) for each, some in forms.items()}
+        check_overall(stages := [widest[each] for each in settings], rules)
+        self.stages = stages = [*stages, *chain.from_iterable(forms.values())]
         values, sizes = [watch.values for watch in self._watches], host.sizes(self.parameters)
         tables = Tables.of(
             self.parameters, roster.group_of, sizes, numbers, values, stages, roster.group_of
         )
         self._tables, self.absent = tables, tables.absent
         shards = host.shards(self.parameters) if tables.last_stage else None
-        self._runner = StageRunner(host, tables, stages, shards)
+
+        def stages_at(row: int) -> Stages:
+            chosen = settings[roster.group_of[row]].for_shape(self.parameters[row].shape)
+            return stages_of(chosen.program("float32", 0), True)
+
+        cut = {row: stages_at(row) for row in shards.rows} if shards else {}
+        self._runner = StageRunner(host, tables, cut, shards)
         self._placer = Placer(host, roster, self._keys, settings)
         self._extents = Extents(len(self.parameters))
         self._snapshot = host.snapshot(tables, self._keys, copies, self._extents)

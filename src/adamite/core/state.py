@@ -10,7 +10,7 @@ from adamite.engines.memory import View
 from adamite.formats.base import Format
 from adamite.formats.choice import found_in
 from adamite.formats.floats import Floats
-from adamite.ops import FLOATS, HALVES, ITEMSIZE, Array, Slot
+from adamite.ops import FLOATS, HALVES, ITEMSIZE, Array, Operand, Slot
 from adamite.program import Program
 from adamite.spec import Dims, Settings, StateSpec
 
@@ -59,7 +59,12 @@ class FoundState:
         loading: bool = False,
     ) -> "FoundState":
         view, size = host.parameter(parameter, name), prod(parameter.shape)
+        settings = settings.for_shape(parameter.shape)
         program = settings.program(view.dtype, size)
+        if program.lines and len(view.shape) > parameter.ndim:
+            raise TypeError(
+                f"{name} is a complex matrix, which {type(program.rule).__name__} cannot factor"
+            )
         if program.blocked and not host.keeps_blocks_whole(parameter):
             program = settings._replace(state_bits=16).program(view.dtype, size)
         if settings.differentiable and program.stochastic:
@@ -178,6 +183,11 @@ class FoundState:
         for slot in rule.slots:
             if slot.name in entry or (slot.name in needed and slot not in self.formats):
                 views[slot.name] = self._array(slot.name, self.view.shape, *FLOATS)
+        for line in self.program.lines:
+            if whole or line.name in entry:
+                views[line.name] = self._array(
+                    line.name, line.shape(self.view.shape), *FLOATS, line=line
+                )
         if self.own_residual:
             views["residual"] = self._array("residual", self.view.shape, *RESIDUALS)
         if "ema" in entry and (self.program.averaged or "ema_weight" in entry):
@@ -193,11 +203,11 @@ class FoundState:
                 raise ValueError(f"{self.name}: its {key!r} must be one number, not {value!r}")
         return views
 
-    def _array(self, key: str, shape: Dims, *dtypes: str) -> View:
+    def _array(self, key: str, shape: Dims, *dtypes: str, line: Operand | None = None) -> View:
         if self.entry.get(key) is None:
             raise ValueError(f"{self.name}: its state has no {key!r}")
         view = self.host.view(self.entry[key], f"{key!r} of {self.name}")
-        self.host.check_placement(self.entry[key], self.parameter, f"{key!r} of {self.name}")
+        self.host.check_placement(self.entry[key], self.parameter, f"{key!r} of {self.name}", line)
         if view.shape != shape:
             raise ValueError(f"{self.name}: its {key!r} has shape {view.shape}, not {shape}")
         if view.dtype not in dtypes:
@@ -212,10 +222,12 @@ class FoundState:
                 value = entry[key].item() if hasattr(entry[key], "item") else entry[key]
                 if not least <= value < inf:
                     return index, f"its {key!r} is {value}"
-        for slot, format in self.formats.items():
-            for key, dtype, *_ in () if slot.signed else format.operands(slot):
-                arrays = [entry[key] for entry in entries]
-                if dtype in FLOATS and self.host.any_negative(arrays):
-                    index = next(k for k, x in enumerate(arrays) if self.host.any_negative([x]))
-                    return index, f"its {key!r} has negative values or NaN"
+        sizes = [
+            o for s, format in self.formats.items() if not s.signed for o in format.operands(s)
+        ]
+        for key, dtype, *_ in (*sizes, *(o for o in self.program.lines if o.name in self.entry)):
+            arrays = [entry[key] for entry in entries]
+            if dtype in FLOATS and self.host.any_negative(arrays):
+                index = next(k for k, x in enumerate(arrays) if self.host.any_negative([x]))
+                return index, f"its {key!r} has negative values or NaN"
         return None

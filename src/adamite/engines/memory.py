@@ -133,7 +133,6 @@ class Tables:
     numbers: NDArray[np.float64]  # each group's hyperparameters
     values: Sequence[Mapping[str, Array]]  # the same as given, which may be tensors
     stage_counts: NDArray[np.int64]
-    has_lines: NDArray[np.bool_]
     overall: Sequence[Reduction]
     total_count: int  # the most reductions over one tensor that any row has
     last_stage: int
@@ -151,15 +150,12 @@ class Tables:
         stages: Sequence[Stages],
         chosen: NDArray[np.int64],
     ) -> "Tables":
-        """`chosen` says which of the `stages` each row has."""
+        """`chosen` says which of the `stages` each row has, unless it has fewer."""
         counts = np.array([len(each.stages) for each in stages])
-        lines = np.array([bool(each.lines) for each in stages])
         overall = max((each.overall for each in stages), key=len)
         widths = max(len(each.totals) for each in stages), int(counts.max()) - 1
         given = parameters, groups, sizes, numbers, values
-        return cls(
-            *given, counts[chosen], lines[chosen], overall, *widths, np.zeros(len(groups), np.int64)
-        )
+        return cls(*given, counts[chosen], overall, *widths, np.zeros(len(groups), np.int64))
 
     def present(self) -> NDArray[np.intp]:
         return (self.gradients != 0).nonzero()[0]  # several times faster on booleans

@@ -7,10 +7,11 @@ what it needs, so nothing of a parameter's size is kept between them.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from math import prod
 from typing import Literal, NamedTuple
 
 from adamite.engines.trace import Graph, Node, PairTracer, Tracer, Varies, ancestors, copied
-from adamite.ops import Operand, Over
+from adamite.ops import LINE_KINDS, Operand, Over
 from adamite.program import Program
 
 
@@ -42,14 +43,15 @@ class Reduction(NamedTuple):
 
     @property
     def operand(self) -> Operand:
-        """The array that holds a line's values, broadcast to the parameter's shape."""
-        return Operand(f"line{self.column}", "float64")
+        """The array that holds a line's values."""
+        return Operand(f"line{self.column}", "float64", over=self.over)
 
 
 class Stage(NamedTuple):
     prepare: Graph  # once for a tensor: from its cells to the uniforms, and at last new scalars
     elementwise: Graph
     sums: tuple[Reduction, ...]  # what `elementwise.sums` are: first any over all tensors
+    lines: dict[Over, Graph]  # once for each row or column: factors, and at last new line slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Stages:
 
     stages: tuple[Stage, ...]
     calls: tuple[Reduction, ...]  # one for each call of `Ops.reduce`, in order
-    operands: tuple[Operand, ...]  # the program's, then the lines
+    operands: tuple[Operand, ...]  # the program's, then the lines of reductions, then factors
     clips: bool
 
     @cached_property
@@ -106,18 +108,21 @@ def stages_of(program: Program, has_float16: bool) -> Stages:
     _check_scalars(program, kept.values(), reported, found)
     nodes = {node.index: node for node in xp.reductions}
     lines = sorted((each for each in found.values() if each.is_line), key=lambda r: r.column)
-    operands = (*program.operands, *(line.operand for line in lines))
+    operands = [*program.operands, *(line.operand for line in lines)]
 
     stages = []
     for stage in range(max((each.stage + 1 for each in found.values()), default=0)):
         due = [(r, nodes[index].args) for index, r in found.items() if r.stage == stage]
         due.sort(key=lambda pair: (pair[0].over, pair[0].column))
-        outputs = {r.operand.name: args[0] for r, args in due if r.is_line}
+        outputs = {r.operand.name: args[0] for r, args in due if r.is_line and args}
         sums = [(r, args[0] if args else None) for r, args in due if not r.is_line]
         stages.append(_stage(operands, outputs, sums, [], {}, found))
     stages.append(_stage(operands, arrays, [], reported, kept, found))
     return Stages(
-        tuple(stages), tuple(found[node.index] for node in xp.reductions), operands, program.clips
+        tuple(stages),
+        tuple(found[node.index] for node in xp.reductions),
+        tuple(operands),
+        program.clips,
     )
 
 
@@ -153,14 +158,17 @@ def _check_scalars(
 
 
 def _stage(
-    operands: tuple[Operand, ...],
+    operands: list[Operand],
     outputs: dict[str, Node],
     sums: Sequence[tuple[Reduction, Node | None]],
     reported: Sequence[Node],
     kept: dict[Cell, Node],
     found: dict[int, Reduction],
 ) -> Stage:
-    """float64 values that hold for a whole tensor are computed once, by `prepare`."""
+    """float64 values that hold for a whole tensor are computed once, by `prepare`.
+
+    It adds its factors to `operands`.
+    """
     uniforms, each = list(reported), Tracer()
 
     def as_input(node: Node) -> Node | None:
@@ -174,12 +182,16 @@ def _stage(
 
     summed = [node for _, node in sums if node is not None]
     copies = copied([*outputs.values(), *summed], each, as_input)
+    outputs = {name: copies[node.index] for name, node in outputs.items()}
+    by_line, cut = _hoisted(operands, outputs, [copies[node.index] for node in summed], each)
+    columns = tuple(range(len(uniforms)))
     elementwise = Graph(
-        tuple(range(len(uniforms))),
-        operands,
-        {name: copies[node.index] for name, node in outputs.items()},
-        tuple((r.op, None if node is None else copies[node.index]) for r, node in sums),
+        columns,
+        tuple(operands),
+        {name: cut[node.index] for name, node in outputs.items()},
+        tuple((r.op, None if node is None else cut[copies[node.index].index]) for r, node in sums),
     )
+    lines = {over: Graph(columns, tuple(operands), some) for over, some in by_line.items()}
 
     once = Tracer()
 
@@ -192,13 +204,54 @@ def _stage(
     cells = kept | {Cell("uniforms", k): node for k, node in enumerate(uniforms)}
     copies = copied(cells.values(), once, as_cell)
     prepare = Graph((), (), {cell: copies[node.index] for cell, node in cells.items()})
-    return Stage(prepare, elementwise, tuple(reduction for reduction, _ in sums))
+    return Stage(prepare, elementwise, tuple(reduction for reduction, _ in sums), lines)
 
 
-def reduced_dims(over: Over, rank: int, paired: bool) -> tuple[int, ...]:
-    """A row runs along the last dimension, and a column along the one before. A vector is a row."""
-    last = rank - 1 - paired
+def _hoisted(
+    operands: list[Operand], outputs: dict[str, Node], summed: Sequence[Node], xp: Tracer
+) -> tuple[dict[Over, dict[str, Node]], dict[int, Node]]:
+    """Takes what is the same along a line out of the elementwise work, which loads it as a factor.
+
+    Gives the outputs for each kind of line, which any line slots leave `outputs` for; and each
+    elementwise node, by its old index.
+    """
+    by_line: dict[Over, dict[str, Node]] = {}
+    for operand in (each for each in operands if each.along and each.name in outputs):
+        if (node := outputs.pop(operand.name)).line != operand.over or not node.line:
+            raise TypeError(f"{operand.name!r} must be given one value for each {operand.over}")
+        by_line.setdefault(node.line, {})[operand.name] = node
+
+    def as_factor(node: Node) -> Node | None:
+        if not node.line or "float" not in node.dtype:
+            return None
+        taken, stem = by_line.setdefault(node.line, {}), f"{node.line} factor in {node.dtype} "
+        name = stem + str(sum(name.startswith(stem) for name in taken))
+        factor, taken[name] = Operand(name, node.dtype, over=node.line), node
+        operands.extend([factor] * (factor not in operands))
+        return xp.load(factor)
+
+    return by_line, copied([*outputs.values(), *summed], xp, as_factor)
+
+
+def reduced_dims(
+    over: Over, rank: int, paired: bool, line_dims: tuple[int, int] = (-2, -1)
+) -> tuple[int, ...]:
+    """`line_dims` are as in `Rule`. A vector is a row."""
     if over in ("row", "column"):
-        along = last if over == "row" else last - 1
+        along = rank - paired + line_dims[over == "row"]
         return (*[along] * (along >= 0), *[rank - 1] * paired)
     return tuple(range(rank))
+
+
+def line_shape(
+    over: Over, shape: Sequence[int], paired: bool, line_dims: tuple[int, int] = (-2, -1)
+) -> tuple[int, ...]:
+    dims = reduced_dims(over, len(shape), paired, line_dims)
+    return tuple(1 if dim in dims else length for dim, length in enumerate(shape))
+
+
+def has_short_lines(program: Program, shape: Sequence[int]) -> bool:
+    """Whether a large tensor's lines take nearly as much memory as it does, as in a convolution."""
+    if prod(shape) <= 2**14 or not stages_of(program, True).lines:
+        return False
+    return 3 * sum(prod(line_shape(over, shape, False)) for over in LINE_KINDS) > prod(shape)

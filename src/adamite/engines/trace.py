@@ -40,6 +40,7 @@ class Node:
     dtype: str
     detail: Any
     varies: Varies
+    line: Over | None  # it is the same along each "row", or each "column"
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -80,12 +81,15 @@ class Tracer(Ops):
         dtype: str,
         detail: Any = None,
         varies: Varies | None = None,
+        line: Over | None = None,
     ) -> Node:
         key = (op, tuple(arg.index for arg in args), dtype, repr(detail))
         if key not in self._nodes:
             if varies is None:
                 varies = max((arg.varies for arg in args), default=Varies.BY_CALL)
-            self._nodes[key] = Node(self, len(self._nodes), op, args, dtype, detail, varies)
+                lines = {arg.line for arg in args if arg.varies != Varies.BY_CALL}
+                line = lines.pop() if len(lines) == 1 else None
+            self._nodes[key] = Node(self, len(self._nodes), op, args, dtype, detail, varies, line)
         return self._nodes[key]
 
     def constant(self, value: float, dtype: str) -> Node:
@@ -98,7 +102,7 @@ class Tracer(Ops):
     def load(self, operand: Operand) -> Node:
         dtype = operand.dtype if operand.dtype in ("float32", "float64") else "int32"
         varies = Varies.BY_BLOCK if operand.per_block else Varies.BY_ELEMENT
-        return self.node("load", (), dtype, operand.name, varies)
+        return self.node("load", (), dtype, operand.name, varies, operand.over)
 
     def position(self) -> Node:
         return self.node("position", (), "int32", varies=Varies.BY_ELEMENT)
@@ -109,7 +113,7 @@ class Tracer(Ops):
     def reduce(self, op: Reducer, over: Over, x: Node | None) -> Node:
         args: tuple[Node, ...] = ()
         # A kernel knows how many elements it has been given.
-        counted = op == "count" and self.present is None and over in ("tensor", "all")
+        counted = op == "count" and self.present is None
         if x is not None and not counted:
             # Kernels pad a tensor's last vector, and "inside" is false for the padding.
             counts = self.node("inside", (), "bool", varies=Varies.BY_ELEMENT)
@@ -118,14 +122,15 @@ class Tracer(Ops):
             x = self.constant(1, "float32") if op == "count" else x
             x = self.cast(self.where(counts, x, -inf if op == "max" else 0.0), "float64")
             args = (x * x if op == "squares" else x,)
-        varies = Varies.BY_CALL if over in ("tensor", "all") else Varies.BY_ELEMENT
+        line = None if over in ("tensor", "all") else over
+        varies = Varies.BY_ELEMENT if line else Varies.BY_CALL
         # Programs pool their sums over all tensors by position, so equal ones stay apart.
         detail = (
             op if counted or op == "max" else "sum",
             over,
             len(self.reductions) * (over == "all"),
         )
-        self.reductions.append(self.node("reduce", args, "float64", detail, varies))
+        self.reductions.append(self.node("reduce", args, "float64", detail, varies, line))
         return self.reductions[-1]
 
     def unify(self, a: Any, b: Any) -> tuple[Node, Node]:
@@ -162,13 +167,13 @@ class PairTracer(Tracer):
     """For complex numbers, as neighbouring pairs. Only the portable engine runs its graphs."""
 
     def square(self, x: Node) -> Node:
-        return self.node("pair_sum", (x * x,), x.dtype)
+        return x * x if x.line else self.node("pair_sum", (x * x,), x.dtype)
 
     def modulus(self, x: Node) -> Node:
         return self.sqrt(self.square(x))
 
     def sign(self, x: Node) -> Node:
-        if x.varies == Varies.BY_CALL:
+        if x.varies == Varies.BY_CALL or x.line:
             return super().sign(x)
         return x / self.where(self.modulus(x) == 0, inf, self.modulus(x))
 
@@ -237,5 +242,7 @@ def copied(
 
     for node in ancestors(roots, is_replaced):
         args = tuple(copies[arg.index] for arg in node.args)
-        copies[node.index] = into.node(node.op, args, node.dtype, node.detail, node.varies)
+        copies[node.index] = into.node(
+            node.op, args, node.dtype, node.detail, node.varies, node.line
+        )
     return copies

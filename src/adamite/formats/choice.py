@@ -13,7 +13,7 @@ SMALLEST_FOR_BLOCKS = 4096
 
 
 def check_width(slots: Sequence[Slot], bits: int | None) -> None:
-    if bits == 4 and len(slots) > 1 and not Nibbles.suits(slots):
+    if bits == 4 and sum(slot.role != "exact" for slot in slots) > 1 and not Nibbles.suits(slots):
         raise ValueError(
             "state_bits=4 is too coarse for AMSGrad's maximum and for a centered variance. Use 8"
         )
@@ -30,6 +30,8 @@ def formats_for(
 
 
 def _format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool) -> Format:
+    if slot.role == "exact":
+        return Floats("float64" if weight == "float64" else "float32", flush)
     if bits in (8, 4) and size >= SMALLEST_FOR_BLOCKS:
         return Blocks(fraction=slot.role == "maximised")
     if bits is None and weight not in HALVES:

@@ -10,6 +10,7 @@ from adamite.optax import contrib, schedules
 from adamite.optax.apply import apply_gradients
 from adamite.optax.conversion import convert_state
 from adamite.optax.family import (
+    adafactor,
     adagrad,
     adam,
     adamax,
@@ -34,6 +35,7 @@ __all__ = [
     "ExtraState",
     "State",
     "Transformation",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",

@@ -11,7 +11,7 @@ from adamite.formats.choice import found_in
 from adamite.formats.half import resized
 from adamite.ops import Array
 from adamite.optax import storage
-from adamite.optax.links import Tree
+from adamite.optax.links import Tree, array_names
 from adamite.optax.storage import Arrays
 from adamite.optax.transformation import INIT_WATCHER, Optimizer
 from adamite.program import Program
@@ -143,8 +143,9 @@ class _OneOptimizer:
         def get(name: str) -> Array:
             return self._source.get(*self._field(name), *_keys(path))
 
-        names = [*(slot.name for slot in rule.slots), *rule.scalars, "residual"]
+        names = [*array_names(*rule.forms), "residual"]
         state = {name: x for name in names if (x := get(name)) is not None}
+        state = self._optimizer.storage.used(weight.shape, state)
         if self._is_format_1:
             state |= _codes_of_format_1(program, get)
             if getattr(rule, "lr_before_momentum", False) and "momentum_buffer" in state:
@@ -157,7 +158,9 @@ class _OneOptimizer:
         reader = replace(self._optimizer.storage, residual_bits=0 if self._is_format_1 else None)
         found = reader.found(weight, weight, state, path)
         new = _recoded(found, program, weight, state, reader.complex_slots(program, weight))
-        return new | {name: state[name] for name in rule.scalars}
+        return new | {
+            k: state[k].real for k in (*rule.scalars, *(line.name for line in rule.line_slots))
+        }
 
 
 def _codes_of_format_1(program: Program, get: Callable[[str], Array]) -> dict[str, Array]:

@@ -31,7 +31,12 @@ def run(
         return [*map(cut_like, results, leaves)]
 
     fastest: Any = partial(in_numpy, way)
-    if way.whole_step and not portable and _suits_the_bridge(programs[0], leaves) and ffi.usable():
+    if (
+        way.whole_step
+        and not portable
+        and all(map(_suits_the_bridge, programs, leaves))
+        and ffi.usable()
+    ):
         fastest = partial(ffi.step, programs, fixed)
     elif not any(
         p.gradient in HALVES or p.weight in HALVES or any(f.stochastic for f in p.formats)
@@ -48,9 +53,9 @@ def run(
     return function(traced, count, leaves)
 
 
-def _suits_the_bridge(program: Program, leaves: Sequence[Leaf]) -> bool:
+def _suits_the_bridge(program: Program, leaf: Leaf) -> bool:
     """It steps a few real leaves to a call, and passes no scalars but the count."""
     stages, rule = stages_of(program, True), program.rule
     if stages.overall or stages.lines or rule.scalars or rule.shared:
         return False
-    return all(leaf.gradient.dtype.kind != "c" for leaf in leaves)
+    return bool(leaf.gradient.dtype.kind != "c")

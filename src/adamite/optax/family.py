@@ -1,12 +1,14 @@
 """The optax optimizers. Signatures, defaults and mathematics are those of optax."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from types import SimpleNamespace as Values
-from typing import Any
+from typing import Any, Self
 
+import jax.numpy as jnp
+import numpy as np
 import optax
 from optax import ScalarOrSchedule
 
@@ -33,6 +35,30 @@ class _Adopt(rules.Adopt):
 
     def clip_limit(self, xp: Ops, h: Values, t: Array) -> Array:
         return h.clip_value
+
+
+@dataclass(frozen=True)
+class _Adafactor(rules.Adafactor):
+    """It factors a leaf along its two longest dimensions."""
+
+    shortest_factored: float = inf
+    dims: tuple[int, int] = (-2, -1)
+
+    squeezed = True
+    decay = "own"
+
+    @property
+    def line_dims(self) -> tuple[int, int]:
+        return self.dims
+
+    def for_shape(self, shape: Sequence[int]) -> Self:
+        longest = (np.argsort(shape)[-2:] - len(shape)).tolist()
+        if len(longest) < 2 or shape[longest[0]] < self.shortest_factored:
+            return self
+        return replace(self, factored=True, dims=tuple(longest))
+
+    def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
+        return super().descent(xp, c, g, s) + c.decay * s.weight
 
 
 @documented(rules.Adam)
@@ -408,6 +434,71 @@ def sgd(
     twin = optax.sgd(learning_rate, momentum)
     return transformation(
         rule, numbers, twin, state_bits, residual_bits, engine, signed_dtype=accumulator_dtype
+    )
+
+
+@documented(
+    rules.Adafactor,
+    decay_rate="The negated power of the step count that gives the share of g² in v.",
+    eps="Added to g².",
+    momentum="Keep an average of the steps, with this share kept at each.",
+)
+def adafactor(
+    learning_rate: ScalarOrSchedule | None = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: float = 0.8,
+    decay_offset: int = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: float | None = 1.0,
+    momentum: float | None = None,
+    dtype_momentum: Any = jnp.float32,
+    weight_decay_rate: ScalarOrSchedule | None = None,
+    eps: float = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: Any = None,
+    *,
+    state_bits: StateBits = None,
+    residual_bits: ResidualBits = None,
+    engine: EngineName = None,
+) -> Transformation:
+    """Keeps v by rows and columns, and so has almost no state. Its rate is lr as it is, or 1.
+
+    >>> import jax.numpy as jnp
+    >>> tx, w = adafactor(0.1), jnp.ones(1)
+    >>> round(tx.step(2 * w, tx.init(w), w)[0].item(), 3)
+    0.9
+    """
+    if momentum is None and state_bits is not None:
+        raise ValueError("state_bits narrows only Adafactor's momentum, and there is none")
+    rule = _Adafactor(
+        momentum=momentum is not None,
+        clipped=clipping_threshold is not None,
+        scaled=multiply_by_parameter_scale,
+        rate="lr",
+        eps="added",
+        shortest_factored=int(min_dim_size_to_factor) if factored else inf,
+    )
+    numbers = {"lr": 1.0 if learning_rate is None else learning_rate, "momentum": momentum}
+    numbers |= {"beta2_decay": -decay_rate, "offset": decay_offset, "eps1": eps, "eps2": 1e-3}
+    numbers |= {"d": clipping_threshold if rule.clipped else 1.0, "weight_decay": weight_decay_rate}
+    twin = optax.adafactor(
+        learning_rate,
+        multiply_by_parameter_scale=multiply_by_parameter_scale,
+        clipping_threshold=clipping_threshold,
+        momentum=momentum,
+        weight_decay_rate=weight_decay_rate,
+        weight_decay_mask=weight_decay_mask,
+    )
+    narrowed = state_bits is not None and dtype_momentum is jnp.float32
+    return transformation(
+        rule,
+        numbers,
+        twin,
+        state_bits,
+        residual_bits,
+        engine,
+        signed_dtype=None if narrowed else dtype_momentum,
+        mask=weight_decay_mask,
     )
 
 

@@ -50,7 +50,14 @@ def _run_stage(
     `fixed` has the uniforms that are known to be 0 or 1, which spare an operation.
     """
     gradient, listed = arrays["gradient"], {name: [x] for name, x in arrays.items()}
-    frame = Frame(XP, gradient.shape, program.blocked, gradient, paired=program.paired)
+    frame = Frame(
+        XP,
+        gradient.shape,
+        program.blocked,
+        gradient,
+        paired=program.paired,
+        line_dims=program.rule.line_dims,
+    )
     outputs, sums = listing_of(program, stage).run(XP, frame, listed, {**dict(fixed), **uniforms})
     operands = {o.name: o for o in (*program.operands, Operand("update", program.precision))}
     return {name: frame.unloaded(x, operands[name]) for name, x in outputs.items()}, sums
@@ -141,7 +148,7 @@ def _unrounded(program: Program, leaf: Leaf) -> tuple[Program, Leaf]:
     plain = replace(
         program, formats=formats, weight=wide, gradient=wide, residual_bits=0, carrier=None
     )
-    state = {name: leaf.state[name] for name in program.rule.scalars}
+    state = {k: leaf.state[k] for k in (*program.rule.scalars, *(o.name for o in program.lines))}
     state |= {slot.name: widened(leaf.state[slot.name]) for slot in program.slots}
     return plain, Leaf(widened(leaf.gradient), widened(leaf.weight), state)
 
@@ -165,12 +172,13 @@ def run_all(
 def _through_stages(
     way: Way, programs: Sequence[Program], common: dict[Any, Array], leaves: Sequence[Leaf]
 ) -> list[Result]:
-    stages = stages_of(programs[0], True)
+    stages = [stages_of(program, True) for program in programs]
     steppings = [_Stepping(way, *pair) for pair in zip(programs, leaves, strict=True)]
-    for stage in range(len(stages.stages)):
+    for stage in range(max(len(each.stages) for each in stages)):
         alike: dict[Program, Prepared] = {}
-        parts = [each.run(stage, common, alike) for each in steppings]
-        for each in (x for x in stages.overall if x.stage == stage):
+        due = (each for each, own in zip(steppings, stages, strict=True) if stage < len(own.stages))
+        parts = [each.run(stage, common, alike) for each in due]
+        for each in (x for x in stages[0].overall if x.stage == stage):
             values = jnp.stack([part[each] for part in parts])
             common[Cell("common", 1 + each.column)] = (
                 values.max() if each.op == "max" else values.sum()

@@ -18,6 +18,10 @@ _SLOTS_OF_FIELD = {
     "nu_max": ("max_exp_avg_sq",),
     "trace": ("momentum_buffer",),
     "sum_of_squares": ("sum",),
+    "v_row": ("row_var",),
+    "v_col": ("col_var",),
+    "v": ("variance",),
+    "ema": ("exp_avg",),
 }
 
 
@@ -36,13 +40,19 @@ class ExtraState(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """All of a state. `counts` has any of "step", and of "lr" and "weight_decay" for schedules."""
+    """All of a state. `counts` has any "step" first, then those of schedules under their names."""
 
     counts: dict[str, Array]
     arrays: dict[str, Tree]
     scales: Sequence[Array] = ()
     checksums: Array | None = None
     extended: bool = False
+
+
+def array_names(*forms: Rule) -> list[str]:
+    """Of what these rules keep for each leaf."""
+    kept = (name for rule in forms for name, *_ in (*rule.slots, *rule.line_slots))
+    return [*dict.fromkeys(kept), *forms[0].scalars]
 
 
 @cache
@@ -61,12 +71,14 @@ class Links:
         self.paths, self._tree = jax.tree.flatten_with_path(
             self._skeleton, lambda x: isinstance(x, type(placeholder()))
         )
-        slots, self.counts, self.names = {slot.name for slot in rule.slots}, [], []
+        slots, self.counts, self.names = set(array_names(*rule.forms)), [], []
         for (link, *_, field), _ in self.paths:
             if field.name != "count":
                 (name,) = slots.intersection(_SLOTS_OF_FIELD[field.name])
             elif isinstance(self._skeleton[link.idx], optax.ScaleByScheduleState):
                 self.counts.append(name := "lr")
+            elif isinstance(self._skeleton[link.idx], optax.EmaState):
+                self.counts.append(name := "averaged")
             else:
                 self.counts.append(name := "weight_decay" if link.idx else "step")
             self.names.append(name)

@@ -1,7 +1,7 @@
 """How a leaf's state is stored: which program a new leaf gets, and which one a state implies.
 
-A leaf has one array for each slot, of its values or of its codes, under the slot's name. Two that share
-their codes have one, under the second's. Any scales of blocks are stacked in one more, as a
+A leaf has one array for each slot, of its values or of its codes, under the slot's name. Two that
+share their codes have one, under the second's. Any scales of blocks are stacked in one more, as a
 jitted call costs microseconds for each array.
 """
 
@@ -24,6 +24,7 @@ from adamite.formats.nibbles import Nibbles
 from adamite.ops import FLOATS, HALVES, Array, Operand, Slot
 from adamite.optax import sharding
 from adamite.optax.arrays import XP
+from adamite.optax.links import array_names
 from adamite.program import Program, noise_at
 from adamite.rules import Rule
 from adamite.spec import Dims, Settings
@@ -65,7 +66,9 @@ class Storage:
         )
 
     def chosen(self, weight: Array, path: Any) -> Program:
-        program = self._settings.program(real_dtype(weight, path), weight.size)
+        program = self._settings.for_shape(weight.shape).program(
+            real_dtype(weight, path), weight.size
+        )
         if program.blocked or self._settings.state_bits == 32:
             return program
         return self._with_carrier(program)
@@ -92,14 +95,20 @@ class Storage:
             and not (slot.signed and self.signed_dtype)
         ]
 
+    def used(self, shape: Dims, state: Arrays) -> dict[str, Array]:
+        """Without the stand-ins that optax has for what only leaves of other shapes keep."""
+        unused = {*array_names(*self.rule.forms)} - {*array_names(self.rule.for_shape(shape))}
+        return {name: x for name, x in state.items() if name not in unused}
+
     def found(self, gradient: Array, weight: Array, state: Arrays, path: Any) -> Program:
         """The formats are read from the state, which `inject_hyperparams` cannot make abstract."""
-        formats = _formats(self.rule.slots, state)
+        rule = self.rule.for_shape(gradient.shape)
+        formats = _formats(rule.slots, state)
         dtype = real_dtype(gradient if weight is None else weight, path)
         if weight is None:
             dtype = jnp.result_type(dtype, *self._likely_weights(formats)).name
         kept = 8 * state["residual"].dtype.itemsize if "residual" in state else 0
-        program = Program(self.rule, formats, dtype, real_dtype(gradient, path), None, kept)
+        program = Program(rule, formats, dtype, real_dtype(gradient, path), None, kept)
         is_wide = self._carrier and program.slots[self._carrier] == Floats("float32", False)
         if is_wide and weight is not None and not kept:
             program = self._with_carrier(program)
@@ -157,6 +166,7 @@ def places(program: Program) -> dict[Operand, tuple[str, int | None]]:
     return {
         o: ("scales", scales.index(o)) if o.per_block else (slots.get(o.name, o.name), None)
         for o in program.state
+        if not o.over
     }
 
 
@@ -171,6 +181,8 @@ def _check(program: Program, gradient: Array, weight: Array, state: Arrays, path
     wanted: dict[str, Any] = _wanted(program, _described(gradient)[0])
     found: dict[str, Any] = {name: _described(x) for name, x in state.items()}
     wanted |= {k: ((), found.get(k, ((), "float32"))[1]) for k in program.rule.scalars}
+    wanted |= {line.name: line.shape(gradient.shape) for line in program.lines}
+    found |= {line.name: state[line.name].shape for line in program.lines if line.name in state}
     if weight is not None:
         wanted["parameter"] = gradient.shape, gradient.dtype.kind == "c" and "complex"
         found["parameter"] = weight.shape, weight.dtype.kind == "c" and "complex"
@@ -191,12 +203,13 @@ def by_operand(program: Program, state: Arrays) -> dict[str, Array]:
     return {
         operand.name: real[name] if index is None else real[name][index]
         for operand, (name, index) in places(program).items()
-    }
+    } | {line.name: state[line.name].real for line in program.lines}
 
 
 def by_slot(program: Program, arrays: Arrays, is_complex: Sequence[str]) -> dict[str, Array]:
     """The reverse of `by_operand`. `is_complex` names the slots that are to be complex."""
     state = {name: arrays[o.name] for o, (name, index) in places(program).items() if index is None}
+    state |= {line.name: arrays[line.name] for line in program.lines}
     if program.blocked:
         state["scales"] = jnp.stack([arrays[o.name] for o in program.state if o.per_block])
     for slot in (slot for slot in program.slots if slot.name in is_complex):
@@ -214,7 +227,8 @@ def zeros(program: Program, weight: Array, is_complex: Sequence[str]) -> dict[st
     }
     for name in is_complex:
         state[name] = jnp.zeros_like(weight, jnp.result_type(state[name].dtype, 1j))
-    return state
+    nothing = jnp.zeros_like(weight, program.precision) if program.lines else None
+    return state | {line.name: jnp.sum(nothing, line.along) for line in program.lines}
 
 
 def encoded(
@@ -226,7 +240,7 @@ def encoded(
 ) -> dict[str, Array]:
     """The state that holds these values of the slots, in the shape of the real weight."""
 
-    def encode(real: Array, values: Arrays, residual: Array) -> dict[str, Array]:
+    def encode(real: Array, values: Arrays, residual: Array, empty: Arrays) -> dict[str, Array]:
         frame = Frame(XP, real.shape, program.blocked, real)
         lanes = {
             name: frame.to_lanes(jnp.zeros_like(real, program.precision) + x)
@@ -238,11 +252,12 @@ def encoded(
             stored["weight"] = frame.loaded(real, program.operands[1])
             stored["residual"] = frame.to_lanes(residual)
         stored = carrier.packed(XP, program.carrier, stored) if program.carrier else stored
-        arrays = {o.name: frame.unloaded(stored[o.name], o) for o in program.state}
-        return by_slot(program, arrays, is_complex)
+        arrays = {o.name: frame.unloaded(stored[o.name], o) for o in places(program)}
+        return by_slot(program, {**empty, **arrays}, is_complex)
 
-    placed = sharding.freely(encode, zeros(program, weight, is_complex), program.blocked)
-    return dict(placed(XP.real(weight), values, residual))
+    empty = zeros(program, weight, is_complex)
+    placed = sharding.freely(encode, empty, program.blocked)
+    return dict(placed(XP.real(weight), values, residual, empty))
 
 
 def decoded(program: Program, weight: Array, state: Arrays) -> tuple[dict[str, Array], Array]:
@@ -251,7 +266,9 @@ def decoded(program: Program, weight: Array, state: Arrays) -> tuple[dict[str, A
     def decode(real: Array, state: Arrays) -> tuple[dict[str, Array], Array]:
         frame = Frame(XP, real.shape, program.blocked, real)
         arrays = by_operand(program, state) | {"weight": real}
-        stored = {o.name: frame.loaded(arrays[o.name], o) for o in program.operands[1:]}
+        stored = {
+            o.name: frame.loaded(arrays[o.name], o) for o in program.operands[1:] if not o.over
+        }
         stored = carrier.unpacked(XP, program.carrier, stored) if program.carrier else stored
         values = decode_slots(XP, program.slots, stored, program.precision)
         residual = frame.from_lanes(stored["residual"]) if program.residual_bits else None

@@ -16,7 +16,7 @@ from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import dispatch, storage
 from adamite.optax.arrays import XP
 from adamite.optax.leaf import Leaf, Way
-from adamite.optax.links import Contents, Links, Tree, placeholder
+from adamite.optax.links import Contents, Links, Tree, array_names, placeholder
 from adamite.optax.pieces import Pieces
 from adamite.optax.storage import Arrays, Storage
 from adamite.optax.table import Table
@@ -106,7 +106,7 @@ class Optimizer:
             slot.name: XP.real(weight).astype(program.precision)
             if slot.initial == "weight"
             else self._numbers.get(slot.initial or "", 0)
-            for slot in self.rule.slots
+            for slot in program.slots
         }
         scalars = {name: XP.cast(x, "float64") for name, x in self.rule.scalars.items()}
         is_complex = self.storage.complex_slots(program, weight)
@@ -119,7 +119,12 @@ class Optimizer:
     ) -> Contents:
         """The whole state before the first step, from each leaf's."""
         residuals = sum("residual" in state for state in states)
-        names = [*(slot.name for slot in self.rule.slots), *self.rule.scalars]
+        names = array_names(*self.rule.forms)
+        # optax has an array of one zero for what a leaf of this shape does not keep.
+        states = [
+            {k: jnp.zeros(1, each.weight) for k in {*names} - {*array_names(each.rule)}} | {**state}
+            for each, state in zip(programs, states, strict=True)
+        ]
         names += ["residual"] * bool(residuals)
         arrays = {name: tree.unflatten([state.get(name) for state in states]) for name in names}
         arrays |= {name: XP.cast(x, "float64") for name, x in self.rule.shared.items()}
@@ -141,8 +146,10 @@ class Optimizer:
         """Extra arguments are for other links of a chain, as is usual in optax."""
         if params is None:
             decays = not _is_zero(self._numbers.get("weight_decay", 0))
-            if decays or reads_weight(
-                replace(Settings(self.rule).program("float32", 0), updates=True)
+            if (
+                decays
+                or self.rule.decay == "own"
+                or reads_weight(replace(Settings(self.rule).program("float32", 0), updates=True))
             ):
                 what = "weight decay" if decays else "this rule"
                 raise ValueError(f"{what} needs the parameters: call update(grads, state, params)")
@@ -168,6 +175,7 @@ class Optimizer:
         for index in active:
             path, gradient = paths[index]
             leaf = _arrays(Leaf(gradient, weights[index], table.state(index, params is not None)))
+            leaf = leaf._replace(state=self.storage.used(leaf.gradient.shape, leaf.state))
             found = self.storage.found(leaf.gradient, leaf.weight, leaf.state, path)
             programs.append(self._program(found, decays[index], counts))
             if "residual" in leaf.state and not way.whole_step:

@@ -1,5 +1,6 @@
 """The mathematics of each optimizer, on one element. Rules know nothing of storage."""
 
+from adamite.rules.adafactor import Adafactor, TransformersAdafactor
 from adamite.rules.adagrad import Adagrad
 from adamite.rules.adam import Adam, NAdam, RAdam, SparseAdam
 from adamite.rules.adamax import Adamax
@@ -12,6 +13,7 @@ from adamite.rules.sgd import SGD
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "Adamax",
@@ -23,4 +25,5 @@ __all__ = [
     "RMSprop",
     "Rule",
     "SparseAdam",
+    "TransformersAdafactor",
 ]

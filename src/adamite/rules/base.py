@@ -1,13 +1,13 @@
 """What every rule provides, and the arithmetic that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from math import inf
 from types import SimpleNamespace as Values
 from typing import Any, ClassVar, Literal, Self
 
-from adamite.ops import Array, Ops, Slot
+from adamite.ops import Array, LineSlot, Ops, Slot
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ class Rule(ABC):
     """The rates for which a bias correction would divide by zero at 1."""
 
     @classmethod
+    def spelled(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `numbers` that a group has in a pair, or under another name."""
+        return (
+            dict(zip(("beta1", "beta2"), pair(options, "betas"), strict=True))
+            if "betas" in options
+            else {}
+        )
+
+    @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """The rule for a group of options, named as PyTorch names them."""
         return cls()
@@ -69,6 +78,23 @@ class Rule(ABC):
     @abstractmethod
     def slots(self) -> tuple[Slot, ...]: ...
 
+    @property
+    def line_slots(self) -> tuple[LineSlot, ...]:
+        return ()
+
+    @property
+    def line_dims(self) -> tuple[int, int]:
+        """The dimensions, from the end, that a column and a row run along."""
+        return -2, -1
+
+    @property
+    def forms(self) -> tuple[Self, ...]:
+        """Each rule that `for_shape` can give, as far as slots and stages go."""
+        return (self,)
+
+    def for_shape(self, shape: Sequence[int]) -> Self:
+        return self
+
     @abstractmethod
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
         """All that is the same for every element, in float64. Advances `scalars`."""
@@ -77,7 +103,7 @@ class Rule(ABC):
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
         """What to subtract from the weight. Advances `s`.
 
-        `s` also has the `weight` to read, and the `scalars` and `shared` values to read or set.
+        `s` also has the `weight`, and the `line_slots`, `scalars` and `shared` values to set.
 
         `c` also has two facts about the first slot's storage: `c.largest`, the largest value
         whose square it holds, and `c.resolution`, its relative precision.
@@ -102,6 +128,14 @@ class Rule(ABC):
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
         """The bias-corrected first moment over the size of the gradients."""
         raise TypeError(f"{type(self).__name__} has no local gain: it does not keep both moments")
+
+
+def pair(options: Mapping[str, Any], name: str) -> tuple[Any, Any]:
+    try:
+        first, second = options[name]
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a pair of numbers, not {options[name]!r}") from None
+    return first, second
 
 
 def blend(average: Array, value: Array, rate: Array) -> Array:

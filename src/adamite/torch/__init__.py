@@ -10,6 +10,7 @@ from adamite.core.options import beta_from_half_life
 from adamite.torch.base import RuleOptimizer
 from adamite.torch.family import (
     SGD,
+    Adafactor,
     Adagrad,
     Adam,
     Adamax,
@@ -25,6 +26,7 @@ from adamite.torch.family import (
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",

@@ -503,3 +503,44 @@ class SparseAdam(RuleOptimizer, optim.SparseAdam):
         super().__init__(params, locals())
         if any(p.is_sparse for group in self.param_groups for p in group["params"]):
             raise ValueError("SparseAdam requires dense parameter tensors")
+
+
+@documented(
+    rules.Adafactor,
+    lr="The most that a step may be, as a share of its tensor's root mean square.",
+    eps="The floor of √v, by default the arithmetic's epsilon; and of a tensor's size.",
+    weight_decay="The share of the weight to take away, times lr.",
+)
+class Adafactor(RuleOptimizer, optim.Adafactor):
+    """Keeps v by rows and columns, and so has almost no state.
+
+    >>> import torch
+    >>> w = torch.ones(2, 2)
+    >>> opt, w.grad = Adafactor([w]), torch.ones(2, 2)
+    >>> opt.step()
+    >>> round(w[0, 0].item(), 3)
+    0.99
+    """
+
+    rule = rules.Adafactor
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        beta1: float | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        ema_decay: float | None = None,
+        state_bits: StateBits = None,
+        residual_bits: ResidualBits = None,
+        engine: EngineName = None,
+    ) -> None:
+        super().__init__(params, options.without_unset(locals(), "beta1"))

@@ -16,8 +16,8 @@ from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Engine, Sparse, Tables, View
 from adamite.engines.portable.engine import PortableEngine
-from adamite.engines.stages import stages_of
-from adamite.ops import FLOATS, Array
+from adamite.engines.stages import has_short_lines, stages_of
+from adamite.ops import FLOATS, Array, Operand
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout
 from adamite.spec import Dims, Settings
@@ -173,7 +173,7 @@ class TorchHost(TorchOps, Host):
         return x if is_opaque(x) else x.zero_()
 
     def empty(self, shape: Dims, dtype: str, order: Dims, like: Array) -> Array:
-        if is_opaque(like) and not like.is_complex():
+        if is_opaque(like) and not like.is_complex() and shape == sharded.local(like).shape:
             # A subclass decides what its state is, as it does under torch.optim.
             return torch.zeros_like(sharded.local(like), dtype=getattr(torch, dtype))
         x = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=like.device)
@@ -299,7 +299,7 @@ class TorchHost(TorchOps, Host):
         if (distributed or on_triton) and stages_of(program, True).lines:
             return "portable"  # only its lines are tensors, which ranks can pool
         if not on_triton:
-            return "cpu"
+            return "portable" if has_short_lines(program, local.shape) else "cpu"
         return (
             "triton"
             if trial.passes(self, program, local.device, settings.capturable)
@@ -322,18 +322,20 @@ class TorchHost(TorchOps, Host):
         # Without this, a backward pass through an older graph would silently use new weights.
         torch.autograd.graph.increment_version(parameters)
 
-    def shard_like(self, x: Array, parameter: Array) -> Array:
-        return sharded.to_dtensor(x, parameter) if sharded.is_distributed(parameter) else x
+    def shard_like(self, x: Array, parameter: Array, line: Operand | None = None) -> Array:
+        return sharded.to_dtensor(x, parameter, line) if sharded.is_distributed(parameter) else x
 
     def keeps_blocks_whole(self, parameter: Array) -> bool:
         if is_opaque(parameter):
             return False
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
-    def check_placement(self, x: Array, parameter: Array, name: str) -> None:
+    def check_placement(
+        self, x: Array, parameter: Array, name: str, line: Operand | None = None
+    ) -> None:
         if type(x) is Tensor and type(parameter) in PLAIN and has_storage(x):
             return
-        sharded.check_placement(x, parameter, name)
+        sharded.check_placement(x, parameter, name, line)
         # A subclass with no memory of its own has no address for a kernel to use.
         if not has_storage(sharded.local(x)) and has_storage(sharded.local(parameter)):
             raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from adamite.engines.memory import Line
 from adamite.engines.stages import reduced_dims
-from adamite.ops import scale_shape
+from adamite.ops import Operand, scale_shape
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -40,13 +40,30 @@ def _cuts(x: Any) -> dict[int, int]:
     return {along: placement.dim for along, placement in placements if hasattr(placement, "dim")}
 
 
-def to_dtensor(shard: Tensor, parameter: Any) -> Tensor:
+def _placements(parameter: Any, line: Operand | None) -> tuple[Any, ...]:
+    """Each rank has the whole of a line that runs across the shards."""
+    if line is None:
+        return tuple(parameter.placements)
+    from torch.distributed.tensor import Replicate
+
+    placements, along = list(parameter.placements), parameter.ndim + line.along
+    for k, dim in _cuts(parameter).items():
+        if dim == along:
+            placements[k] = Replicate()
+        elif dim > along and line.squeezed:
+            placements[k] = type(placements[k])(dim - 1)
+    return tuple(placements)
+
+
+def to_dtensor(shard: Tensor, parameter: Any, line: Operand | None = None) -> Tensor:
     """A rank's piece of state as a DTensor, or a checkpoint would keep one rank's for all."""
     cut = _cuts(parameter).values()
     shape = [parameter.shape[d] if d in cut else length for d, length in enumerate(shard.shape)]
-    whole = torch.empty(shape, device="meta")
+    whole = torch.empty(line.shape(tuple(parameter.shape)) if line else shape, device="meta")
     spec = parameter._spec
     meta = spec.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=shard.dtype)
+    if line:
+        spec = type(spec)(spec.mesh, _placements(parameter, line))
     # DTensor.from_local would move offloaded state back to the mesh's device.
     return dtensor_type()(shard, replace(spec, tensor_meta=meta), requires_grad=False)
 
@@ -57,11 +74,11 @@ def keeps_blocks_whole(parameter: Any) -> bool:
     return bool(parameter.is_contiguous()) and all(dim < rows for dim in _cuts(parameter).values())
 
 
-def check_placement(x: Any, parameter: Any, name: str) -> None:
+def check_placement(x: Any, parameter: Any, name: str, line: Operand | None = None) -> None:
     if is_distributed(x) != is_distributed(parameter):
         raise ValueError(f"{name} must be a DTensor if, and only if, its parameter is one")
-    if is_distributed(x) and x.placements != parameter.placements:
-        raise ValueError(f"{name} is placed as {x.placements}, not as {parameter.placements}")
+    if is_distributed(x) and x.placements != (wanted := _placements(parameter, line)):
+        raise ValueError(f"{name} is placed as {x.placements}, not as {wanted}")
 
 
 def redistributed(gradient: Any, parameter: Any, name: str) -> Any:

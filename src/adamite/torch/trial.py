@@ -145,7 +145,7 @@ class _Scratch:
             engine.bind(task, [row], gradients[row], gradient, arrays)
         if engine.finds_arrays:
             engine.find_arrays(dict(enumerate(self.arrays)), range(len(weights)), gradients)
-        StageRunner(host, tables, stages, None).run([engine], 1.0)
+        StageRunner(host, tables, {}, None).run([engine], 1.0)
         return [float(engine.report(None, column)) for column in range(len(program.reports))]
 
     def values(self) -> Iterator[tuple[str, Tensor]]:

@@ -133,7 +133,8 @@ class CpuEngine(Engine):
         is_new = layout is None or layout.form != (given.dtype, given.leading)
         if layout is None or is_new:
             # Whole blocks, or every element, are visited: a mask shields those not present.
-            masked = task.lazy and (task.program.blocked or task.program.averaged)
+            whole_only = task.program.blocked or task.program.averaged
+            masked = task.lazy and bool(whole_only or kernels.stages(task.program).lines)
             program = _variant(task.program, given.dtype, masked)
             whole = tuple(shape) + (2,) * task.paired
             shaped = task.of_shape(tuple(whole[dim] for dim in task.order))
@@ -226,8 +227,6 @@ class CpuEngine(Engine):
         """
         sizes, stages = self._sizes, self._tables.stage_counts
         lengths = np.maximum(-(-sizes // (_MOST_CHUNKS * BLOCK)) * BLOCK, _SMALLEST_CHUNK)
-        # Several threads would add to one column's sum.
-        lengths = np.where(self._tables.has_lines, np.maximum(sizes, 1), lengths)
         chunks = np.maximum(-(-sizes // lengths), 1)
         firsts, counts = chunks.cumsum() - chunks, chunks * stages
         self._rows["first_chunk"], self._rows["chunk_count"] = firsts, chunks

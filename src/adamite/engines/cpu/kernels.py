@@ -26,7 +26,7 @@ from adamite.engines.cpu.native import (
 from adamite.engines.cpu.tables import PROGRAM, STAGE
 from adamite.engines.stages import Cell, Stage, Stages, stages_of
 from adamite.engines.trace import Graph
-from adamite.ops import ITEMSIZE
+from adamite.ops import ITEMSIZE, LINE_KINDS
 from adamite.program import Program
 
 # Numba caches a closure only if it can pickle it, so kernels name their graph by digest.
@@ -66,7 +66,9 @@ def _stage_record(found: Stages, number: int, lanes: int) -> tuple[int, ...]:
 
     stage: Stage = found.stages[number]
     graph, names = stage.elementwise, [operand.name for operand in found.operands]
-    lines = {line.operand.name: line.op for line in found.lines if line.stage == number}
+    lines = {
+        line.operand.name: line.op for line in found.lines if line.operand.name in graph.outputs
+    }
     parts, totals = ([r.column for r in stage.sums if r.over == over] for over in ("all", "tensor"))
     return (
         _kernel(stage.prepare, 1).address if stage.prepare.outputs else 0,
@@ -80,6 +82,8 @@ def _stage_record(found: Stages, number: int, lanes: int) -> tuple[int, ...]:
         min(totals, default=0),
         len(totals),
         mask(reduction.op == "max" for reduction in stage.sums),
+        *(_kernel(stage.lines[k], lanes).address if k in stage.lines else 0 for k in LINE_KINDS),
+        number == len(found.stages) - 1,
     )
 
 

@@ -234,6 +234,16 @@ def differ(_: Any, a: Any, b: Any, size: Any) -> Any:
     return types.boolean(types.int64, types.int64, types.int64), build
 
 
+@intrinsic
+def add_in_any_order(_: Any, a: Any, b: Any) -> Any:
+    """For a running sum that LLVM may then keep in vectors."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.fadd(*args, flags=("reassoc", "nsz"))
+
+    return types.float64(types.float64, types.float64), build
+
+
 def _extreme(name: str) -> Any:
     @intrinsic
     def extreme(_: Any, a: Any, b: Any) -> Any:

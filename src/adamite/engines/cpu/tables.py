@@ -33,9 +33,27 @@ PROGRAM = struct("stages last_stage scalar_count operand_count alone")
 """A row is `alone` if its uniforms cannot serve a neighbour that is at the same step."""
 
 STAGE = struct(
-    "prepare kernel reads writes adds maxes first_part part_count first_total total_count max_sums"
+    "prepare kernel reads writes adds maxes first_part part_count first_total total_count max_sums "
+    "row_kernel column_kernel is_last"
 )
-"""Two functions; masks of the operands; and where its sums go, and which of them are maxima."""
+"""Functions; masks of the operands; and where its sums go, and which of them are maxima."""
+
+LAYOUT = struct(
+    "ndim shape operand_count operands granule skips mask "
+    "sparse leading leading_count run entry_count keys sources "
+    "size rows columns pieces piece_length transfer begin"
+)
+"""Of a tensor that is stepped in tiles. The last fields are for `lines.py`.
+
+A sparse entry covers `run` elements from `key * run`. `sources` locate the entries' values. `mask`
+is the index of the operand that says which elements are present, or zero.
+"""
+
+OPERAND = struct("itemsize strides length")
+"""`strides` is zero for a contiguous operand, and `itemsize` too if it has one value a block.
+
+Only a line has a `length`.
+"""
 
 ITEM = struct("row stage first count chunk")
 """One stage of one chunk of a tensor. Threads take a batch, which is a run of items, at a time."""
@@ -60,6 +78,13 @@ def prepare(job: Any, index: int, stage: int) -> None:
             job.totals + index * job.total_bytes,
         )
         call(function, (scalars, row.numbers, totals, job.common, row.uniforms))
+    if row.layout != 0 and record(row.layout, LAYOUT, 0).begin != 0:
+        program = record(row.program, PROGRAM, 0)
+        operands = job.addresses + index * job.address_bytes + 8 * program.scalar_count
+        place = program.stages + stage * _STAGE_BYTES
+        call(
+            record(row.layout, LAYOUT, 0).begin, (row.layout, place, stage, operands, row.uniforms)
+        )
 
 
 @helper

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from adamite.engines.cpu import lines
+from adamite.engines.cpu.lines import ADD, FETCH, STORE
 from adamite.engines.cpu.native import (
     address_of,
     call,
+    compiled,
     copy_bytes,
     fill_bytes,
     helper,
@@ -16,12 +19,11 @@ from adamite.engines.cpu.native import (
     prefetch,
     record,
     stack,
-    struct,
 )
-from adamite.engines.cpu.tables import STAGE
+from adamite.engines.cpu.tables import LAYOUT, OPERAND, STAGE
 from adamite.engines.memory import Sparse, Task, View
-from adamite.engines.stages import reduced_dims, stages_of
-from adamite.ops import BLOCK, ITEMSIZE
+from adamite.engines.stages import Stages, line_shape, reduced_dims, stages_of
+from adamite.ops import BLOCK, ITEMSIZE, LINE_KINDS
 from adamite.program import Program
 from adamite.spec import inverse, permute
 
@@ -32,19 +34,7 @@ _MOST_OPERANDS = 40
 _SCRATCH_BYTES = (_MOST_TILES + 2) * _TILE_BYTES
 _TABLE_BYTES = 8 * _MOST_OPERANDS
 _ENTRIES_AHEAD = 6
-_FETCH, _STORE, _ADD, _MAXIMISE = range(4)
-
-LAYOUT = struct(
-    "ndim shape operand_count operands granule skips mask "
-    "sparse leading leading_count run entry_count keys sources"
-)
-"""A sparse entry covers `run` elements from `key * run`. `sources` locate the entries' values.
-
-`mask` is the index of the operand that says which elements are present, or zero.
-"""
-
-_OPERAND = struct("itemsize strides length")
-"""`strides` is zero for a contiguous operand, and `itemsize` too if it has one value a block."""
+_MOST_PIECES, _SMALLEST_PIECE = 8, 2**18
 
 
 class Layout:
@@ -55,21 +45,17 @@ class Layout:
         operands, shape = stages.operands, views["weight"].shape
         if isinstance(gradient, View):
             views["gradient"] = gradient
-        elementwise = [operand for operand in operands if not operand.per_block]
-        if len(elementwise) > _MOST_TILES or len(operands) > _MOST_OPERANDS:
+        tiles = (sum(not o.per_block for _, o in each.elementwise.used) for each in stages.stages)
+        if max(tiles) > _MOST_TILES or len(operands) > _MOST_OPERANDS:
             raise NotImplementedError(f"a rule may use at most {_MOST_TILES} arrays")
-        strided = {o.name: views[o.name] for o in elementwise if o.name in views}
+        strided = {o.name: views[o.name] for o in operands if o.name in views and not o.per_block}
         strided = {name: view for name, view in strided.items() if not view.contiguous}
 
-        # A row's sum is an operand whose stride along the row is zero.
-        self.lines, lengths = [], {}
-        for line in stages.lines:
-            dims = reduced_dims(line.over, len(shape), task.paired)
-            kept = [1 if dim in dims else n for dim, n in zip(task.order, shape, strict=True)]
-            self.lines.append(values := np.zeros(kept))
-            strides = np.broadcast_to(values, shape).strides
-            strided[line.operand.name] = View(0, shape, strides, "float64", "cpu")
-            lengths[line.operand.name] = values.size
+        self._record = np.zeros(1, LAYOUT)
+        self.address, self.size = address_of(self._record), prod(shape)
+        self.lines: list[Any] = []
+        line_views, lengths = self._make_lines(task, program, stages) if stages.lines else ({}, {})
+        strided |= line_views
         self._geometry = _merge_dimensions(shape, list(strided.values()))
         rows = dict(zip(strided, map(address_of, self._geometry[1:]), strict=True))
         self._operands = np.array(
@@ -77,11 +63,9 @@ class Layout:
                 (ITEMSIZE[o.dtype] * (not o.per_block), rows.get(o.name, 0), lengths.get(o.name, 0))
                 for o in operands
             ],
-            _OPERAND,
+            OPERAND,
         )
 
-        self._record = np.zeros(1, LAYOUT)
-        self.address, self.size = address_of(self._record), prod(shape)
         self._set(ndim=self._geometry.shape[1], shape=address_of(self._geometry))
         self._set(operand_count=len(operands), operands=address_of(self._operands))
         self._set(
@@ -96,6 +80,34 @@ class Layout:
         for name, value in fields.items():
             self._record[name] = value
 
+    def _make_lines(
+        self, task: Task, program: Program, stages: Stages
+    ) -> tuple[dict[str, View], dict[str, int]]:
+        """A line is an operand whose stride along it is zero. Gives each one's view and length."""
+        shape = permute(task.views["weight"].shape, inverse(task.order))
+        shapes = {over: line_shape(over, shape, task.paired) for over in LINE_KINDS}
+        rows, columns = map(prod, shapes.values())
+        most = self.size // max(_SMALLEST_PIECE, 32 * (rows + columns))
+        pieces = min(max(most, 1), _MOST_PIECES)
+        self._set(size=self.size, rows=rows, columns=columns, pieces=pieces)
+        self._set(piece_length=max(-(-self.size // pieces), 1))
+        self._set(transfer=compiled(lines.transfer).address, begin=compiled(lines.begin).address)
+
+        views, lengths = {}, {}
+        ops = {line.operand: line.op for line in stages.lines}
+        for operand in stages.operands[len(program.operands) :]:
+            over, op = operand.over or "row", ops.get(operand)
+            values = np.zeros((pieces if op in ("sum", "max") else 1, *shapes[over]), operand.dtype)
+            if op == "count":
+                values[...] = prod(
+                    shape[dim] for dim in reduced_dims(over, len(shape), task.paired)
+                )
+            strides = np.broadcast_to(values[0], shape).strides
+            view = View(0, shape, strides, operand.dtype, "cpu").permuted(task.order)
+            views[operand.name], lengths[operand.name] = view, values[0].size
+            self.lines.append(values)
+        return views, lengths
+
     def _take_entries(self, task: Task, program: Program, gradient: Sparse) -> None:
         shape, count = task.views["weight"].shape, gradient.leading
         steps = tuple(prod(shape[dim + 1 : count]) for dim in range(count))
@@ -105,7 +117,7 @@ class Layout:
         ).T.copy()
         self.form, self.run = (gradient.dtype, count), max(prod(shape[count:]), 1)
         # An average moves with every step, so it has to visit every element.
-        self.skips = task.lazy and not program.averaged
+        self.skips = task.lazy and not (program.averaged or self.lines)
         self._set(sparse=1, leading=address_of(self._leading), leading_count=count)
         self._set(run=self.run, skips=self.skips)
 
@@ -145,7 +157,7 @@ def _copy_run(target: int, target_step: int, source: int, step: int, count: int,
 def _transfer(
     layout: Any, operand: Any, base: int, tile: int, position: int, end: int, way: int
 ) -> None:
-    """Copy elements of a strided array to a tile, or back; or join a tile's values to a line."""
+    """Copy elements of a strided array to a tile, or back."""
     shape, strides = pointer(layout.shape, np.int64), pointer(operand.strides, np.int64)
     last, size = layout.ndim - 1, operand.itemsize
     while position < end:
@@ -155,17 +167,10 @@ def _transfer(
             rest //= shape[dim]
         place += rest * strides[0]
         count = min(end - position, shape[last] - position % shape[last])
-        if way == _FETCH:
+        if way == FETCH:
             _copy_run(tile, size, place, strides[last], count, size)
-        elif way == _STORE:
-            _copy_run(place, strides[last], tile, size, count, size)
         else:
-            for i in range(count):
-                line, x = (
-                    pointer(place + i * strides[last], np.float64),
-                    pointer(tile, np.float64)[i],
-                )
-                line[0] = line[0] + x if way == _ADD else max(line[0], x)
+            _copy_run(place, strides[last], tile, size, count, size)
         tile += count * size
         position += count
 
@@ -176,7 +181,7 @@ def _add_entries(
 ) -> int:
     """Sum the entries that fall in a tile. Returns the first that reaches past it."""
     keys, sources = pointer(layout.keys, np.int64), pointer(layout.sources, np.int64)
-    size, run = record(layout.operands, _OPERAND, 0).itemsize, layout.run
+    size, run = record(layout.operands, OPERAND, 0).itemsize, layout.run
     fill_bytes(tile, 0, (end - position) * size)
     if layout.mask != 0:
         fill_bytes(present, 0, end - position)
@@ -205,7 +210,7 @@ def _prefetch_entry(layout: Any, entry: int, addresses: int, reads: int) -> None
     for k in range(layout.mask if layout.mask != 0 else layout.operand_count):
         if reads >> k & 1 == 0:
             continue
-        operand = record(layout.operands, _OPERAND, k)
+        operand = record(layout.operands, OPERAND, k)
         row = pointer(layout.sources if k == 0 else layout.keys, np.int64)[entry]
         size = layout.run * operand.itemsize
         for line in range(0, min(size, 512), 64):
@@ -215,13 +220,41 @@ def _prefetch_entry(layout: Any, entry: int, addresses: int, reads: int) -> None
 def walk(
     address: int, place: int, addresses: int, first: int, count: int, uniforms: int, sums: int
 ) -> int:
-    """Run the `STAGE` at `place` over `count` elements from `first`."""
+    """Run the `STAGE` at `place` over `count` elements from `first`.
+
+    If it adds to lines, it runs over the pieces that start among those elements instead.
+    """
     layout, stage = record(address, LAYOUT, 0), record(place, STAGE, 0)
+    length = layout.piece_length if stage.adds != 0 else 0
+    piece, last = 0, 1
+    if length != 0:
+        piece, last = (first + length - 1) // length, (first + count + length - 1) // length
+    while piece < last:
+        if length != 0:
+            first, count = piece * length, min(length, layout.size - piece * length)
+        _walk(address, stage, addresses, first, count, piece, uniforms, sums)
+        piece += 1
+    return 0
+
+
+@helper
+def _walk(
+    address: int,
+    stage: Any,
+    addresses: int,
+    first: int,
+    count: int,
+    piece: int,
+    uniforms: int,
+    sums: int,
+) -> None:
+    layout = record(address, LAYOUT, 0)
     scratch, table = stack(_SCRATCH_BYTES), stack(_TABLE_BYTES)
     bases, biased = pointer(addresses, np.int64), pointer(table, np.int64)
     keys = pointer(layout.keys, np.int64)
     for k in range(layout.operand_count):
-        for i in range(record(layout.operands, _OPERAND, k).length * (stage.adds >> k & 1)):
+        length = record(layout.operands, OPERAND, k).length * (stage.adds >> k & 1)
+        for i in range(piece * length, (piece + 1) * length):
             pointer(bases[k], np.float64)[i] = -np.inf if stage.maxes >> k & 1 else 0.0
 
     entry, beyond = 0, layout.entry_count
@@ -247,27 +280,34 @@ def walk(
         # The kernel adds `position` to each address, so a tile's address is biased by it.
         tile = scratch + 2 * _TILE_BYTES
         for k in range(layout.operand_count):
-            operand = record(layout.operands, _OPERAND, k)
+            operand = record(layout.operands, OPERAND, k)
             biased[k] = bases[k]
-            if operand.strides != 0:
-                if stage.reads >> k & 1:
-                    _transfer(layout, operand, bases[k], tile, position, end, np.int64(_FETCH))
+            if operand.strides != 0 and (stage.reads | stage.writes) >> k & 1:
+                if stage.reads >> k & 1 and operand.length != 0:
+                    call(
+                        layout.transfer,
+                        (address, k, bases[k], tile, position, end, np.int64(FETCH)),
+                    )
+                elif stage.reads >> k & 1:
+                    _transfer(layout, operand, bases[k], tile, position, end, np.int64(FETCH))
                 biased[k] = tile - position * operand.itemsize
                 tile += _TILE_BYTES
         if layout.sparse != 0:
             present = scratch + _TILE_BYTES
             entry = _add_entries(layout, entry, bases[0], scratch, present, position, end)
-            biased[0] = scratch - position * record(layout.operands, _OPERAND, 0).itemsize
+            biased[0] = scratch - position * record(layout.operands, OPERAND, 0).itemsize
             if layout.mask != 0:
                 biased[layout.mask] = present - position
 
         call(stage.kernel, (table, position, end - position, uniforms, sums))
 
         for k in range(1, layout.operand_count):
-            operand = record(layout.operands, _OPERAND, k)
+            operand = record(layout.operands, OPERAND, k)
             if operand.strides != 0 and stage.writes >> k & 1:
                 tile = biased[k] + position * operand.itemsize
-                way = _STORE + (stage.adds >> k & 1) + (stage.maxes >> k & 1)
-                _transfer(layout, operand, bases[k], tile, position, end, way)
+                if stage.adds >> k & 1:
+                    line, way = bases[k] + 8 * piece * operand.length, ADD + (stage.maxes >> k & 1)
+                    call(layout.transfer, (address, k, line, tile, position, end, way))
+                else:
+                    _transfer(layout, operand, bases[k], tile, position, end, np.int64(STORE))
         position = end
-    return 0

@@ -71,7 +71,7 @@ def _run_items(job: Any, address: int, start: int, stop: int) -> None:
             if job.first_stage <= item.stage <= job.last_stage:
                 call(job.reduce, (address, index))
             continue
-        if job.finishing == 0:
+        if job.finishing == 0 or item.stage > program.last_stage:
             continue
         if job.ordered != 0:
             while fetch_add(job.rows + item.row * _ROW_BYTES + _ROW_READY, 0) < item.stage:

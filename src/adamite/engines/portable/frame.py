@@ -1,13 +1,14 @@
 """Moves a tensor's arrays between their own shape and the one that a program computes in."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from adamite.engines.portable.arrays import ArrayOps
 from adamite.engines.portable.evaluate import is_number
 from adamite.engines.portable.stage import Arrays, Batch
-from adamite.engines.stages import Reduction, reduced_dims
+from adamite.engines.stages import Reduction, line_shape, reduced_dims
 from adamite.ops import BLOCK, HALVES, Array, Operand, scale_shape
 from adamite.spec import Dims, inverse, permute
 
@@ -28,13 +29,14 @@ class Frame(Batch):
         order: Dims | None = None,
         paired: bool = False,
         start: int = 0,
+        line_dims: tuple[int, int] = (-2, -1),
     ) -> None:
         """`like` is an array on its device, and `start` the position of its first element.
 
         `paired` says that the last dimension holds the parts of complex numbers.
         """
         self._xp, self._shape, self._blocked, self._paired = xp, tuple(shape), blocked, paired
-        self._like, self._start = like, start
+        self._like, self._start, self._line_dims = like, start, line_dims
         self._order = order if order and order != tuple(sorted(order)) else None
         self._ordered = permute(self._shape, self._order) if self._order else self._shape
         self._lanes = (*scale_shape(self._ordered), BLOCK) if blocked else self._shape
@@ -78,8 +80,17 @@ class Frame(Batch):
 
     def load(self, arrays: Arrays, operand: Operand) -> Array:
         x = arrays[operand.name][0]
-        is_line = operand.dtype == "float64" and x.shape != self._shape
-        return self.loaded(self._xp.broadcast(x, self._shape) if is_line else x, operand)
+        if operand.over and self._blocked:
+            x = self._xp.broadcast(x, self._shape)
+        return self.loaded(x, operand)
+
+    def line(self, arrays: Arrays, operand: Operand) -> Array:
+        return self._xp.cast(arrays[operand.name][0] * 1, operand.dtype).reshape(
+            self._line_shape(operand.over)
+        )
+
+    def _line_shape(self, over: Any) -> Dims:
+        return line_shape(over, self._shape, self._paired, self._line_dims)
 
     def loaded(self, x: Array, operand: Operand) -> Array:
         """A stored array, in the shape and dtype in which programs take it."""
@@ -92,6 +103,8 @@ class Frame(Batch):
 
     def unloaded(self, x: Array, operand: Operand) -> Array:
         """The reverse of `loaded`."""
+        if operand.over:
+            return x.reshape(operand.shape(self._shape[: len(self._shape) - self._paired]))
         x = x[..., 0] if operand.per_block else self.from_lanes(x, operand.packed)
         if operand.dtype in HALVES:
             return self._xp.bitcast(self._xp.cast(x, "int16"), operand.dtype)
@@ -99,9 +112,15 @@ class Frame(Batch):
 
     def reduce(self, reduction: Reduction, x: Array) -> Array:
         """Rows and columns keep their dimensions."""
+        dims = reduced_dims(reduction.over, len(self._shape), self._paired, self._line_dims)
         if x is None:
-            return np.float64(prod(self._shape) if reduction.op == "count" else reduction.identity)
-        dims = reduced_dims(reduction.over, len(self._shape), self._paired)
+            count = prod(self._shape[dim] for dim in dims)
+            total = np.float64(count if reduction.op == "count" else reduction.identity)
+            if not reduction.is_line:
+                return total
+            return self._xp.broadcast(
+                self._xp.upload(total, self._like), self._line_shape(reduction.over)
+            )
         total = self._xp.reduce_dims(reduction.op, self.from_lanes(x), dims)
         return total if reduction.is_line else total.reshape(())
 

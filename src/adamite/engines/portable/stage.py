@@ -22,6 +22,10 @@ class Batch(ABC):
     @abstractmethod
     def load(self, arrays: Arrays, operand: Operand) -> Array: ...
 
+    def line(self, arrays: Arrays, operand: Operand) -> Array:
+        """A value for each row or each column, in a shape that broadcasts against its tensor."""
+        raise NotImplementedError("only a batch that is one whole tensor has lines")
+
     @abstractmethod
     def position(self) -> Array: ...
 
@@ -49,9 +53,10 @@ class Prepared(NamedTuple):
 class StageListing:
     def __init__(self, program: Program, stage: int) -> None:
         stages = stages_of(program, True)
-        once, graph, sums = stages.stages[stage]
+        once, graph, sums, by_line = stages.stages[stage]
         self.is_last = stage == len(stages.stages) - 1
         self._operands = {operand.name: operand for operand in stages.operands}
+        self._stored = {operand.name for operand in program.operands}
         self._scalars = list(program.scalars) * self.is_last
         self._reports = list(program.reports) * self.is_last
         lines = {line.operand.name: line for line in stages.lines}
@@ -62,8 +67,14 @@ class StageListing:
         self._results += [each for each, x in summed if x is not None]
         roots += [x for _, x in summed if x is not None]
         self._empty = [each for each, x in summed if x is None]
+        self._empty += [x for x in stages.lines if (x.op, x.stage) == ("count", stage)]
         self._elementwise = Listing(roots, _is_given)
-        self._fixed = [x for x in self._elementwise.given if x.varies == Varies.BY_CALL]
+        self._line_outputs = {k: x for each in by_line.values() for k, x in each.outputs.items()}
+        self._by_line = Listing(
+            [self._guarded(*each) for each in self._line_outputs.items()], _is_given
+        )
+        given = {x.index: x for x in (*self._elementwise.given, *self._by_line.given)}.values()
+        self._fixed = [x for x in given if x.varies == Varies.BY_CALL]
         self._uniforms = Listing(self._fixed)
 
         kept = [Cell("scalars", k) for k in range(len(self._scalars))]
@@ -74,11 +85,11 @@ class StageListing:
         self._advance = Listing([once.outputs[cell] for cell in kept])
         self.cells: list[Cell] = [x.detail for x in self._prepare.given]
         self.reads_scalars = any(cell.table == "scalars" for cell in self.cells)
-        self.reads = [x.detail for x in self._elementwise.given if x.op == "load"]
+        self.reads = [x.detail for x in given if x.op == "load"]
 
     def _guarded(self, name: str, value: Node) -> Node:
         """A step whose scale is NaN stores what was there."""
-        if not self.is_last or name not in self._operands:
+        if not self.is_last or name not in self._stored:
             return value
         xp = value.tracer
         return xp.where(xp.uniform(0) == xp.uniform(0), value, xp.load(self._operands[name]))
@@ -108,7 +119,15 @@ class StageListing:
                 return batch.spread(uniforms[node.index])
             return batch.position() if node.op == "position" else batch.inside()
 
+        def read_line(node: Node) -> Array:
+            is_load = node.op == "load"
+            return batch.line(arrays, self._operands[node.detail]) if is_load else read(node)
+
         outputs, sums = {}, {each: batch.reduce(each, None) for each in self._empty}
+        if self._line_outputs:
+            lines = dict(zip(self._line_outputs, self._by_line.run(xp, read_line), strict=True))
+            outputs = {name: x for name, x in lines.items() if name in self._stored}
+            arrays = {**arrays, **{name: [x] for name, x in lines.items() if name not in outputs}}
         for result, value in zip(self._results, self._elementwise.run(xp, read), strict=True):
             if isinstance(result, str):
                 outputs[result] = value

@@ -164,7 +164,7 @@ def _joined(op: str, a: str, b: str) -> str:
 
 def elementwise(stages: Stages, stage: int) -> str:
     """A kernel over every tile of every row. Each tile has sums of its own."""
-    _, graph, sums = stages.stages[stage]
+    _, graph, sums, _ = stages.stages[stage]
     uniforms = f"uniforms + index * {stages.uniform_count}"
     body = [f"a{k} = tl.load(row + {HEADER - 1 + k})" for k, _ in graph.used if k]
     body += _assignments(
