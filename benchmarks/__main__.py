@@ -13,6 +13,7 @@ from benchmarks import (
     grid,
     portable,
     processes,
+    quality,
     relatives,
     results,
     steps,
@@ -50,7 +51,8 @@ SUITES = [
     processes.memory,
     accuracy.step_error,
     drift.drift,
-    accuracy.final_loss,
+    quality.from_scratch,
+    quality.fine_tuning,
 ]
 
 parser = argparse.ArgumentParser(

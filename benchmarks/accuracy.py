@@ -2,10 +2,9 @@
 
 from functools import partial
 
-import numpy as np
 import torch
 
-from adamite.torch import Adam, AdamW
+from adamite.torch import Adam
 from benchmarks import problems
 
 
@@ -46,29 +45,3 @@ def step_error():
         errors = "; ".join(f"{name} {(error / size) ** 0.5:.2%}" for name, error in squares.items())
         idle = float((large[0].grad == 0).all(1).float().mean())
         print(f"{build.__name__}: {errors}. Idle rows in its first layer: {idle:.0%}", flush=True)
-
-
-def final_loss():
-    """Validation loss after 1,500 AdamW steps, for three seeds."""
-    formats = {
-        "float32": (torch.float32, {}),
-        "16-bit state": (torch.float32, {"state_bits": 16}),
-        "8-bit state": (torch.float32, {"state_bits": 8}),
-        "bfloat16": (torch.bfloat16, {}),
-        "bfloat16, 8-bit, no residual": (torch.bfloat16, {"state_bits": 8, "residual_bits": 0}),
-    }
-    for build in (problems.transformer, problems.cnn):
-        for name, (dtype, options) in formats.items():
-            losses = []
-            for seed in range(3):
-                model, batch_loss, validation_loss = build(seed)
-                opt = AdamW(model.to(dtype).parameters(), 3e-3, **options)
-                schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 1500)
-                for _ in range(1500):
-                    batch_loss().backward()
-                    opt.step()
-                    opt.zero_grad()
-                    schedule.step()
-                losses.append(validation_loss())
-            each = " ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{build.__name__}, {name}: mean {np.mean(losses):.4f} ({each})", flush=True)

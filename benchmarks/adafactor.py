@@ -29,7 +29,8 @@ def adafactor():
             contenders = {"adamite": in_torch(shapes, ours), name: in_torch(shapes, theirs)}
             if name == "torch":
                 contenders["torch foreach"] = in_torch(shapes, theirs, foreach=True)
-            if title == "12 large":
+            # torch.compile would compile transformers' step again for each step count.
+            if (name, title) == ("torch", "12 large"):
                 torch.compiler.reset()
                 contenders["torch.compile"] = in_torch(shapes, theirs, wrap=compiled_step)
             report(f"Adafactor of {name}, {title}", race(contenders, rounds=5))

@@ -71,15 +71,64 @@ class _LanguageModel(nn.Module):
         return self.head(self.layers(x, mask, is_causal=True))
 
 
+def _reference_manual():
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
+def _pairs(*texts, context):
+    """Inputs and targets: every window of the first text, and the second cut into windows."""
+    windows = (
+        text.unfold(0, context + 1, hop) for text, hop in zip(texts, (1, context), strict=True)
+    )
+    return [(x[:, :-1], x[:, 1:]) for x in windows]
+
+
 def transformer(seed, context=64):
     """A byte-level language model of Python's reference manual, which ships with Python."""
     torch.manual_seed(seed)
-    text = torch.tensor(list("\n".join(dict.fromkeys(topics.values())).encode()))
-    split = len(text) * 9 // 10
-    train, held_out = text[:split].unfold(0, context + 1, 1), text[split:]
-    held_out = held_out.unfold(0, context + 1, context)
-    pairs = [(windows[:, :-1], windows[:, 1:]) for windows in (train, held_out)]
+    text = torch.tensor(list(_reference_manual().encode()))
+    pairs = _pairs(*text.tensor_split([len(text) * 9 // 10]), context=context)
     return _problem(_LanguageModel(context), seed, *pairs, batch=16)
+
+
+@cache
+def _standard_library():
+    """Its top-level modules, as text to train on and text to hold out."""
+    paths = sorted(Path(os.__file__).parent.glob("*.py"))
+    text = torch.from_numpy(
+        np.frombuffer(b"".join(map(Path.read_bytes, paths)), np.uint8).astype(int)
+    )
+    pages = text[: len(text) // 1024 * 1024].view(-1, 1024)
+    held_out = torch.arange(len(pages)) % 64 == 0
+    return pages[~held_out].flatten(), pages[held_out].flatten()
+
+
+def from_scratch(seed, context=64):
+    """The same model on Python's standard library, which is too long for it to learn by heart."""
+    torch.manual_seed(seed)
+    pairs = _pairs(*_standard_library(), context=context)
+    return _problem(_LanguageModel(context), seed, *pairs, batch=16)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(tokens).logits
+
+
+def fine_tuning(seed, context=64, name="distilbert/distilgpt2"):
+    """distilgpt2, without dropout, on Python's reference manual."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(name)(_reference_manual(), verbose=False)["input_ids"]
+    pages = torch.tensor(tokens[: len(tokens) // 256 * 256]).view(-1, 256)
+    held_out = torch.arange(len(pages)) % 64 == 32
+    pairs = _pairs(pages[~held_out].flatten(), pages[held_out].flatten(), context=context)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return _problem(_Logits(model), seed, *pairs, batch=2)
 
 
 def _images(model, seed):

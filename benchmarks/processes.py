@@ -85,13 +85,13 @@ def _peak(kind):
 
     from adamite.torch import AdamW
 
-    lean = kind == "lean"
+    lean = kind.startswith("lean")
     dtype = torch.bfloat16 if lean else torch.float32
-    options = {"float32": {}, "8": {"state_bits": 8}, "lean": {"state_bits": 8, "residual_bits": 0}}
+    options = {"state_bits": int(kind.split()[-1])} | ({"residual_bits": 0} if lean else {})
 
     def train(width, layers):
         weights = [torch.full((width, width), 1 / width, dtype=dtype) for _ in range(layers)]
-        opt = AdamW([w.requires_grad_() for w in weights], **options[kind])
+        opt = AdamW([w.requires_grad_() for w in weights], **options)
         if lean:
             opt.step_in_backward()
         for _ in range(3):
@@ -112,9 +112,11 @@ def _peak(kind):
 def memory():
     """Peak resident bytes a weight, less the gradients that must exist. 403M weights; Linux."""
     titles = {
-        "float32": "float32 weights and state",
+        "32": "float32 weights and state",
         "8": "float32 weights, 8-bit state",
-        "lean": "bfloat16 weights, 8-bit state, no residual, stepping in backward",
+        "4": "float32 weights, 4-bit state",
+        "lean 8": "bfloat16 weights, 8-bit state, no residual, stepping in backward",
+        "lean 4": "the same with 4-bit state",
     }
     for kind, title in titles.items():
         print(f"{title}: {_spawn(_peak, kind)[0]:.3f}", flush=True)

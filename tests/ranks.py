@@ -6,6 +6,7 @@ import signal
 import sys
 from copy import deepcopy
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from adamite.engines.cpu.engine import CpuEngine
-from adamite.torch import SGD, AdamW, Lamb
+from adamite.torch import SGD, Adafactor, AdamW, Lamb
 from adamite.torch.host import HOST
 
 FOLDER, RANK, WORLD = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
@@ -40,6 +41,8 @@ STORAGE = {
     "32": (torch.float32, {}),
     "16": (torch.float32, {"state_bits": 16, "ema_decay": 0.9}),
     "8": (torch.bfloat16, {"state_bits": 8, "ema_decay": 0.9, "max_grad_norm": 1.0}),
+    "4": (torch.float32, {"state_bits": 4}),
+    "factored": (torch.float32, {"beta1": 0.9, "state_bits": 16}),
 }
 
 
@@ -321,6 +324,21 @@ def stages_cover_whole_tensors():
             assert_close(ours, expected, rtol=0, atol=1e-3 if "state_bits" in options else 1e-6)
 
 
+def adafactor_reduces_across_shards():
+    from adamite.transformers import Adafactor as Squeezed
+
+    mesh = init_device_mesh("cpu", (WORLD,))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    for ours, theirs in ((Adafactor, torch.optim.Adafactor), (Squeezed, Squeezed)):
+        plain = network(torch.float64)
+        expected = train(plain, theirs(plain.parameters()), split=False)
+        for model in (
+            sharded(network(torch.float64)),
+            parallelize_module(network(torch.float64), mesh, plan),
+        ):
+            assert_close(train(model, ours(model.parameters()), split=False), expected)
+
+
 def a_stage_takes_one_all_reduce():
     model = sharded(network())
     opt = Lamb(model.parameters(), max_grad_norm=1.0)
@@ -355,11 +373,12 @@ def partial_gradients_are_reduced():
         assert opt.grad_norm == pytest.approx(2 * WORLD)
 
 
-def _build(storage, cls=AdamW):
+def _build(storage):
     dtype, options = STORAGE[storage]
     model = network(dtype)
     model.unused = nn.Parameter(torch.ones(5, dtype=dtype))
-    return sharded(model), cls(model.parameters(), **OPTIONS, **options)
+    make = Adafactor if storage == "factored" else partial(AdamW, **OPTIONS)
+    return sharded(model), make(model.parameters(), **options)
 
 
 def _save(model, opt, name):
@@ -402,7 +421,7 @@ def resume():
         if world == WORLD:
             assert_same(ours, expected)
         flat = [torch.cat([x.flatten() for x in side]).double() for side in (ours, expected)]
-        assert relative_error(*flat) < {"32": 1e-6, "16": 1e-3, "8": 1e-2}[storage]
+        assert relative_error(*flat) < {"32": 1e-6, "16": 1e-3, "factored": 1e-3}.get(storage, 1e-2)
 
 
 def _released(folder=None):

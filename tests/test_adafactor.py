@@ -119,7 +119,22 @@ def test_large_tensors_on_any_number_of_threads(shape):
     if all(shape):
         exact = Oracle("Adafactor", weights([shape])).run(noise(shape, 3, 5))
         assert_close(results[0].double(), exact, rtol=1e-5, atol=1e-6)
-    assert_close(*results, rtol=0, atol=0 if len(shape) < 4 else 1e-6)
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}], ids=str)
+def test_convolutions_take_turns_with_their_scratch_memory(options):
+    shapes = [(90, 70, 3, 3), (300, 200, 1, 1), (70,), (40, 50, 2, 3)] * 3
+    ours, exact = (
+        TorchRun("Adafactor", weights(shapes), **options),
+        Oracle("Adafactor", weights(shapes)),
+    )
+    for threads in (1, 4, 2):  # the first step sizes the pool
+        torch.set_num_threads(threads)
+        train([ours, exact], 1, shapes, first=threads)
+        if options:
+            ours.step(*(torch.full(shape, torch.nan) for shape in shapes))
+    assert_close(ours.params, exact.params)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -28,6 +28,7 @@ SCENARIOS = [
     "fsdp_swaps_the_average_in",
     "tensor_parallel",
     "stages_cover_whole_tensors",
+    "adafactor_reduces_across_shards",
     "a_stage_takes_one_all_reduce",
     "lamb_steps_in_backward_on_shards",
     "partial_gradients_are_reduced",

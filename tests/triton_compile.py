@@ -41,6 +41,8 @@ OTHERS = [
     program(rules.Adamax(), "bfloat16", 8, residual_bits=0),
     program(rules.Adopt(), bits=16),
     program(rules.Adagrad()),
+    program(rules.Adam(), "bfloat16", 4),
+    program(rules.Adafactor()),
     program(rules.Lamb(cautious=True), decay="own", clips=True),
     program(rules.Lion(), "bfloat16", 8),
     program(rules.RMSprop(centered=True, momentum=True), bits=8, decay="coupled"),

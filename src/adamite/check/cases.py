@@ -41,6 +41,8 @@ class Case(NamedTuple):
         """Of `error`. It is a few times what the format costs."""
         if self.dtype == "float32" and not self.state_bits:
             return 1e-4
+        if self.state_bits == 4:
+            return 0.3
         return 0.1 if self.state_bits == 8 or self.name == "Lion" else 0.03
 
 
@@ -49,7 +51,8 @@ def cases() -> Iterator[Case]:
     yield Case("AdamW", {})
     yield Case("AdamW", {"max_grad_norm": 1.0})
     yield Case("AdamW", {"cautious": True})
-    yield from (Case("AdamW", {}, *format) for format in _FORMATS)
+    yield from (Case("AdamW", {}, *format) for format in (*_FORMATS, ("float32", 4)))
+    yield from (Case("Adafactor", {}, dtype) for dtype in ("float32", "bfloat16"))
     for (name, options), format in zip(_RULES.items(), cycle(_FORMATS)):
         yield Case(name, options)
         yield Case(name, options, *format)

@@ -81,7 +81,6 @@ class GroupWatch:
     def _read(self, group: Group) -> Settings:
         settings, values = options.read(self._rule, group)
         self.values.update(values)
-        self._heeds_lr = "lr" not in settings.rule.spelled(group)
         # Tensors on a device reach their engine through `values`.
         self._row[: len(values)] = [
             x if type(x) is float else x.item() if x.is_cpu or self._on_host else np.nan
@@ -91,17 +90,14 @@ class GroupWatch:
         given = (*map(group.get, (*values, *options.FLAGS)), *group.get("betas", ()))
         pairs = type(group.get("betas", ())) is tuple and type(group.get("eps")) is not list
         steady = pairs and not any(map(_mutable, given))
-        self._seen = dict(group) if steady else {}
+        heeds_lr = "lr" not in settings.rule.spelled(group)
+        self._seen = dict(group) if steady and heeds_lr else {}
         return settings
 
     def is_steady(self, group: Group) -> bool:
         """Whether nothing has changed but lr, which is then taken up."""
-        lr = group.get("lr")
-        if self._heeds_lr:
-            self._seen["lr"] = lr
+        lr = self._seen["lr"] = group.get("lr")
         try:
-            if not self._heeds_lr:
-                return group.get("params") is self.params and group == self._seen
             if (
                 isinstance(lr, float)
                 and -inf < lr < inf

@@ -40,7 +40,7 @@ class StageRunner:
             for each in own.totals:
                 places = self._cut.setdefault((each.stage, each.op == "max"), [])
                 places.append(row * tables.total_count + each.column)
-        self.pauses = sorted(pauses)
+        self.pauses, tables.last_pause = sorted(pauses), max(pauses, default=-1)
 
     def run(self, engines: Sequence[Engine], scale: Array) -> None:
         first, alone = 0, len(engines) == 1 and engines[0].joins_alone and not self._shards

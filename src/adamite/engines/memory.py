@@ -138,6 +138,7 @@ class Tables:
     last_stage: int
     gradients: NDArray[np.int64]  # the address of each, or zero
     absent: Any = field(default_factory=lambda: np.zeros(1, np.int64).data)  # rows without one
+    last_pause: int = 2**30  # the last stage after which engines stop, to pool their sums
 
     @classmethod
     def of(

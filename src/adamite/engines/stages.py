@@ -7,11 +7,10 @@ what it needs, so nothing of a parameter's size is kept between them.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from math import prod
 from typing import Literal, NamedTuple
 
 from adamite.engines.trace import Graph, Node, PairTracer, Tracer, Varies, ancestors, copied
-from adamite.ops import LINE_KINDS, Operand, Over
+from adamite.ops import Operand, Over
 from adamite.program import Program
 
 
@@ -248,10 +247,3 @@ def line_shape(
 ) -> tuple[int, ...]:
     dims = reduced_dims(over, len(shape), paired, line_dims)
     return tuple(1 if dim in dims else length for dim, length in enumerate(shape))
-
-
-def has_short_lines(program: Program, shape: Sequence[int]) -> bool:
-    """Whether a large tensor's lines take nearly as much memory as it does, as in a convolution."""
-    if prod(shape) <= 2**14 or not stages_of(program, True).lines:
-        return False
-    return 3 * sum(prod(line_shape(over, shape, False)) for over in LINE_KINDS) > prod(shape)

@@ -14,7 +14,6 @@ from adamite.engines.cpu.native import address_of
 from adamite.engines.memory import Engine, Sparse, Tables, View
 from adamite.engines.portable.arrays import NumpyOps
 from adamite.engines.portable.engine import PortableEngine
-from adamite.engines.stages import has_short_lines
 from adamite.ops import FLOATS, ITEMSIZE, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout, numpy_layout
@@ -44,9 +43,7 @@ class NumpyHost(NumpyOps, Host):
         return numpy_layout()
 
     def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
-        return (
-            "portable" if settings.portable or has_short_lines(program, parameter.shape) else "cpu"
-        )
+        return "portable" if settings.portable else "cpu"
 
     def engine(self, name: str, tables: Tables, like: Array) -> Engine:
         return CpuEngine(tables, False) if name == "cpu" else PortableEngine(self, tables, like)

@@ -16,7 +16,7 @@ from adamite.engines.cpu.engine import CpuEngine
 from adamite.engines.cpu.pages import HUGE_PAGE, prefer_huge_pages
 from adamite.engines.memory import Engine, Sparse, Tables, View
 from adamite.engines.portable.engine import PortableEngine
-from adamite.engines.stages import has_short_lines, stages_of
+from adamite.engines.stages import stages_of
 from adamite.ops import FLOATS, Array, Operand
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout
@@ -299,7 +299,7 @@ class TorchHost(TorchOps, Host):
         if (distributed or on_triton) and stages_of(program, True).lines:
             return "portable"  # only its lines are tensors, which ranks can pool
         if not on_triton:
-            return "portable" if has_short_lines(program, local.shape) else "cpu"
+            return "cpu"
         return (
             "triton"
             if trial.passes(self, program, local.device, settings.capturable)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adamite.engines.cpu import entries, kernels, reductions, tiles, worker
+from adamite.engines.cpu import entries, kernels, lines, reductions, tiles, worker
 from adamite.engines.cpu.loops import LANES
 from adamite.engines.cpu.native import address_of, compiled, offset_of
 from adamite.engines.cpu.tables import ITEM, JOB, JOB_TABLES, ROW
@@ -44,6 +44,7 @@ class CpuEngine(Engine):
             address_of(tables.numbers) + tables.numbers.strides[0] * tables.groups
         )
         self._layouts: dict[int, tiles.Layout] = {}
+        self._pool = lines.Pool(tables.last_pause)
         self._entries: list[int] = []  # this step's sparse gradients, for `entries.sort`
         self._held: list[object] = []
         self._spared = 0  # elements that lazy rows leave alone, this step
@@ -120,10 +121,12 @@ class CpuEngine(Engine):
         if task.contiguous and view.contiguous and not kernels.stages(program).lines:
             self._use(rows, program, None)
         elif not kernels.stages(program).lines:
-            self._use(rows, program, tiles.Layout(task.of_shape(view.shape), program, view))
+            self._use(
+                rows, program, tiles.Layout(task.of_shape(view.shape), program, view, self._pool)
+            )
         else:
             for row in rows:  # each has lines of its own
-                self._use([row], program, tiles.Layout(task, program, view))
+                self._use([row], program, tiles.Layout(task, program, view, self._pool))
         return Binding.BY_ADDRESS
 
     def bind_entries(self, task: Task, row: int, shape: Sequence[int], given: Sparse) -> bool:
@@ -138,7 +141,7 @@ class CpuEngine(Engine):
             program = _variant(task.program, given.dtype, masked)
             whole = tuple(shape) + (2,) * task.paired
             shaped = task.of_shape(tuple(whole[dim] for dim in task.order))
-            self._use([row], program, layout := tiles.Layout(shaped, program, given))
+            self._use([row], program, layout := tiles.Layout(shaped, program, given, self._pool))
         self._entries += row, layout.address, given.count, given.indices, given.values
         self._held.append(given.memory)
         if layout.skips:
@@ -166,8 +169,8 @@ class CpuEngine(Engine):
             self._layouts.update(dict.fromkeys(rows, layout))
             self._set(walk=compiled(tiles.walk).address)
             first = len(program.scalars) + len(program.operands)
-            for k, line in enumerate(layout.lines):
-                self._addresses[rows, first + k] = address_of(line)
+            for k, address in enumerate(layout.lines.addresses if layout.lines else ()):
+                self._addresses[rows, first + k] = address
 
     def reduce(self, first: int, last: int, scale: Array, joining: bool) -> None:
         self._run(first, last, scale, joining)

@@ -41,7 +41,7 @@ STAGE = struct(
 LAYOUT = struct(
     "ndim shape operand_count operands granule skips mask "
     "sparse leading leading_count run entry_count keys sources "
-    "size rows columns pieces piece_length transfer begin"
+    "size rows columns pieces piece_length transfer begin borrow pool lock done"
 )
 """Of a tensor that is stepped in tiles. The last fields are for `lines.py`.
 
@@ -49,10 +49,10 @@ A sparse entry covers `run` elements from `key * run`. `sources` locate the entr
 is the index of the operand that says which elements are present, or zero.
 """
 
-OPERAND = struct("itemsize strides length")
+OPERAND = struct("itemsize strides length offset count")
 """`strides` is zero for a contiguous operand, and `itemsize` too if it has one value a block.
 
-Only a line has a `length`.
+Only a line has a `length`. In borrowed memory it lies at `offset`, and holds any `count`.
 """
 
 ITEM = struct("row stage first count chunk")

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from adamite.engines.cpu import lines
-from adamite.engines.cpu.lines import ADD, FETCH, STORE
+from adamite.engines.cpu.lines import ADD, FETCH, STORE, give_back
 from adamite.engines.cpu.native import (
     address_of,
     call,
-    compiled,
     copy_bytes,
+    fetch_add,
     fill_bytes,
     helper,
+    offset_of,
     pointer,
     prefetch,
     record,
@@ -22,8 +23,8 @@ from adamite.engines.cpu.native import (
 )
 from adamite.engines.cpu.tables import LAYOUT, OPERAND, STAGE
 from adamite.engines.memory import Sparse, Task, View
-from adamite.engines.stages import Stages, line_shape, reduced_dims, stages_of
-from adamite.ops import BLOCK, ITEMSIZE, LINE_KINDS
+from adamite.engines.stages import stages_of
+from adamite.ops import BLOCK, ITEMSIZE
 from adamite.program import Program
 from adamite.spec import inverse, permute
 
@@ -34,13 +35,15 @@ _MOST_OPERANDS = 40
 _SCRATCH_BYTES = (_MOST_TILES + 2) * _TILE_BYTES
 _TABLE_BYTES = 8 * _MOST_OPERANDS
 _ENTRIES_AHEAD = 6
-_MOST_PIECES, _SMALLEST_PIECE = 8, 2**18
+_DONE = offset_of(LAYOUT, "done")
 
 
 class Layout:
     """What `walk` needs to know of one task. It owns the memory that its record points into."""
 
-    def __init__(self, task: Task, program: Program, gradient: View | Sparse) -> None:
+    def __init__(
+        self, task: Task, program: Program, gradient: View | Sparse, pool: lines.Pool
+    ) -> None:
         views, stages = dict(task.views), stages_of(program, True)
         operands, shape = stages.operands, views["weight"].shape
         if isinstance(gradient, View):
@@ -53,14 +56,20 @@ class Layout:
 
         self._record = np.zeros(1, LAYOUT)
         self.address, self.size = address_of(self._record), prod(shape)
-        self.lines: list[Any] = []
-        line_views, lengths = self._make_lines(task, program, stages) if stages.lines else ({}, {})
-        strided |= line_views
+        self.lines = lines.Lines(task, program, pool) if stages.lines else None
+        if self.lines:
+            strided |= self.lines.views
+            self._set(**self.lines.fields)
+        details = self.lines.details if self.lines else {}
         self._geometry = _merge_dimensions(shape, list(strided.values()))
         rows = dict(zip(strided, map(address_of, self._geometry[1:]), strict=True))
         self._operands = np.array(
             [
-                (ITEMSIZE[o.dtype] * (not o.per_block), rows.get(o.name, 0), lengths.get(o.name, 0))
+                (
+                    ITEMSIZE[o.dtype] * (not o.per_block),
+                    rows.get(o.name, 0),
+                    *details.get(o.name, (0, 0, 0)),
+                )
                 for o in operands
             ],
             OPERAND,
@@ -79,34 +88,6 @@ class Layout:
     def _set(self, **fields: int) -> None:
         for name, value in fields.items():
             self._record[name] = value
-
-    def _make_lines(
-        self, task: Task, program: Program, stages: Stages
-    ) -> tuple[dict[str, View], dict[str, int]]:
-        """A line is an operand whose stride along it is zero. Gives each one's view and length."""
-        shape = permute(task.views["weight"].shape, inverse(task.order))
-        shapes = {over: line_shape(over, shape, task.paired) for over in LINE_KINDS}
-        rows, columns = map(prod, shapes.values())
-        most = self.size // max(_SMALLEST_PIECE, 32 * (rows + columns))
-        pieces = min(max(most, 1), _MOST_PIECES)
-        self._set(size=self.size, rows=rows, columns=columns, pieces=pieces)
-        self._set(piece_length=max(-(-self.size // pieces), 1))
-        self._set(transfer=compiled(lines.transfer).address, begin=compiled(lines.begin).address)
-
-        views, lengths = {}, {}
-        ops = {line.operand: line.op for line in stages.lines}
-        for operand in stages.operands[len(program.operands) :]:
-            over, op = operand.over or "row", ops.get(operand)
-            values = np.zeros((pieces if op in ("sum", "max") else 1, *shapes[over]), operand.dtype)
-            if op == "count":
-                values[...] = prod(
-                    shape[dim] for dim in reduced_dims(over, len(shape), task.paired)
-                )
-            strides = np.broadcast_to(values[0], shape).strides
-            view = View(0, shape, strides, operand.dtype, "cpu").permuted(task.order)
-            views[operand.name], lengths[operand.name] = view, values[0].size
-            self.lines.append(values)
-        return views, lengths
 
     def _take_entries(self, task: Task, program: Program, gradient: Sparse) -> None:
         shape, count = task.views["weight"].shape, gradient.leading
@@ -229,11 +210,16 @@ def walk(
     piece, last = 0, 1
     if length != 0:
         piece, last = (first + length - 1) // length, (first + count + length - 1) // length
+    if piece < last and length != 0 and layout.pool != 0 and layout.lock == 0:
+        call(layout.borrow, (address, addresses))
     while piece < last:
         if length != 0:
             first, count = piece * length, min(length, layout.size - piece * length)
         _walk(address, stage, addresses, first, count, piece, uniforms, sums)
         piece += 1
+    is_over = stage.is_last != 0 and layout.pool != 0
+    if is_over and fetch_add(address + _DONE, count) + count == layout.size:
+        give_back(layout)
     return 0
 
 
