@@ -78,4 +78,4 @@ def from_scratch():
 
 def fine_tuning():
     """distilgpt2 after 40 steps: the rate from one seed, the loss of three."""
-    _compare(problems.fine_tuning, 40, 4e-4)
+    _compare(problems.fine_tuning, 40, 1e-4)

@@ -412,6 +412,7 @@ def save():
 
 
 def resume():
+    limits = {"32": 1e-6, "16": 1e-3, "8": 1e-2, "4": 0.1, "factored": 1e-3}
     for storage in STORAGE:
         world, state, expected = torch.load(FOLDER / f"{storage}.pt")
         model, opt = _build(storage)
@@ -421,7 +422,7 @@ def resume():
         if world == WORLD:
             assert_same(ours, expected)
         flat = [torch.cat([x.flatten() for x in side]).double() for side in (ours, expected)]
-        assert relative_error(*flat) < {"32": 1e-6, "16": 1e-3, "factored": 1e-3}.get(storage, 1e-2)
+        assert relative_error(*flat) < limits[storage]
 
 
 def _released(folder=None):

@@ -25,6 +25,11 @@ RUNS = {
     "amsgrad": ("AdamW", torch.bfloat16, {"amsgrad": True}, {"state_bits": 8}),
     "centered": ("RMSprop", torch.bfloat16, {"centered": True}, {}),
 }
+SINCE_VERSION_2 = {
+    "4": ("AdamW", torch.float32, {}, {"state_bits": 4}),
+    "factored": ("Adafactor", torch.bfloat16, {}, {}),
+}
+RUNS |= SINCE_VERSION_2
 DISTRIBUTED = ("amsgrad", "centered")
 
 

@@ -13,6 +13,7 @@ from released import (
     DISTRIBUTED,
     RUNS,
     SAVED,
+    SINCE_VERSION_2,
     as_module,
     optax_chain,
     optax_run,
@@ -37,14 +38,17 @@ def check_goes_on(resumed, kind):
         k: x.dtype for k, x in whole.state().items()
     }
     with torch.no_grad():
-        assert relative_error(resumed.run(stream()[4:]) - 1, exact - 1) < 0.04
+        assert relative_error(resumed.run(stream()[4:]) - 1, exact - 1) < (
+            0.15 if kind == "4" else 0.04
+        )
     # These two had narrower state in version 1, and so other rounding.
     limit = 0.03 if kind in ("amsgrad", "centered") else 0.005
     assert relative_error(resumed.params[0].detach() - 1, whole.params[0].double() - 1) < limit
 
 
-@VERSIONS
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize(
+    ("kind", "version"), [(k, v) for k in RUNS for v in (1, 2) if v > 1 or k not in SINCE_VERSION_2]
+)
 def test_files_open(fused, kind, version):
     resumed = start(fused, kind)
     resumed.params[0].copy_(start(fused, kind).run(stream()[:4]))

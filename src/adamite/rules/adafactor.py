@@ -34,7 +34,7 @@ class Adafactor(Rule):
     numbers = ("beta2_decay", "eps1", "eps2", "d", "momentum", "offset")
     keys: ClassVar[tuple[str, str, str]] = "variance", "row_var", "col_var"
     squeezed: ClassVar[bool] = False
-    decay = "decoupled"
+    decay: ClassVar[Literal["decoupled", "own"] | None] = "decoupled"
     corrected_by = ()
 
     @classmethod

@@ -92,8 +92,9 @@ def check(plan: Plan, built_by: str | None, given: set[int] | None) -> None:
         refuse(cutter, plan.clips)
     if by_tensor and (cutter := cutter if wrapper in (None, *_KEEP_TENSORS_WHOLE) else wrapper):
         raise ValueError(
-            "a rule that takes a tensor's norm or mean, as Lamb and cautious steps do, cannot work "
-            f"under {cutter}, which shows this optimizer flat or partial tensors. Shard with FSDP2"
+            "a rule that takes a tensor's norm or mean, as Lamb, Adafactor and cautious steps do, "
+            f"cannot work under {cutter}, which shows this optimizer flat or partial tensors. "
+            "Shard with FSDP2"
         )
 
 

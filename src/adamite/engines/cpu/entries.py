@@ -16,7 +16,7 @@ from adamite.engines.cpu.native import (
     stack,
     struct,
 )
-from adamite.engines.cpu.tiles import LAYOUT
+from adamite.engines.cpu.tables import LAYOUT
 from adamite.engines.memory import Sparse
 from adamite.spec import Dims
 
