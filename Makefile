@@ -15,8 +15,7 @@ SHARED_TESTS := rules layouts sparse around_the_step bad_input buckets torch num
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q -n 2 --dist worksteal && wait $$types
 	$(BIN)/pytest -q -n 2 --dist worksteal --public -m 'not triton and not large' $(SHARED_TESTS:%=tests/test_%.py)
 
 # `make bench SUITES="adamw formats"` runs only those. DeepSpeed finds ninja on PATH.
@@ -40,6 +39,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
-	DS_BUILD_OPS=0 $(BIN)/pip install -q -c requirements/versions.txt -r requirements/$*.txt -e .
+	DS_BUILD_OPS=0 $(BIN)/pip install -q --no-compile -c requirements/versions.txt -r requirements/$*.txt -e .
 	$(if $(filter demo,$*),,$(BIN)/pip install -q --no-deps -c requirements/versions.txt -r requirements/oracles.txt)
 	touch $@

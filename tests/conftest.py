@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 
@@ -76,6 +77,12 @@ def _quick_xla():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all of torch, JAX and transformers.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -35,6 +35,8 @@ from adamite import rules
 from adamite.optax import ffi
 from adamite.optax.transformation import transformation
 
+pytestmark = pytest.mark.usefixtures("_quick_xla")
+
 SCALES = ["sq_top", "sq_high", "sq_low", "unit"]
 
 

@@ -37,6 +37,10 @@ def check_configuration(info, ours, options):
 def check_error(ours, case):
     given = case.optimizer_error_input
     params = [torch.zeros(1, requires_grad=True)] if given.params is None else given.params
+    if case.error_regex == "Adafactor does not support complex parameters":
+        with pytest.raises(TypeError, match="complex matrix"):
+            ours(params, **given.kwargs).step()
+        return
     if any(words in case.error_regex for words in ACCEPTED):
         ours(params, **given.kwargs).step()
         return

@@ -67,6 +67,11 @@ _LABELS = {
     "beta1": "beta parameter at index 0",
     "beta2": "beta parameter at index 1",
 }
+_HINTS = {
+    "eps1": " (epsilon1 should be >= 0)",
+    "beta2_decay": " (beta2_decay should be <= 0)",
+    "d": " (in torch: Clipping threshold d should be >= 1)",
+}
 _SPELLINGS = {"beta1": "betas[0]", "beta2": "betas[1]", "eps1": "eps[0]", "eps2": "eps[1]"}
 FLAGS = (
     "amsgrad",
@@ -202,7 +207,7 @@ def number(
     if not low <= checked <= high:
         raise ValueError(
             f"Invalid {_LABELS.get(name, name + ' value')}: {value}. "
-            f"{_SPELLINGS.get(name, name)} must be {wanted}"
+            f"{_SPELLINGS.get(name, name)} must be {wanted}{_HINTS.get(name, '')}"
         )
     return result
 

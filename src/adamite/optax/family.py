@@ -489,7 +489,7 @@ def adafactor(
         weight_decay_rate=weight_decay_rate,
         weight_decay_mask=weight_decay_mask,
     )
-    narrowed = state_bits is not None and dtype_momentum is jnp.float32
+    narrowed = state_bits is not None and jnp.result_type(dtype_momentum) == jnp.float32
     return transformation(
         rule,
         numbers,

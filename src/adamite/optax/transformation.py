@@ -64,6 +64,8 @@ def transformation(
                 "inject_hyperparams, or give optax's hyperparam_dtype=jnp.float32"
             )
     if signed_dtype is not None:
+        # inject_hyperparams takes a dtype for a schedule, and so passes an array of that dtype.
+        signed_dtype = signed_dtype.dtype if isinstance(signed_dtype, jax.Array) else signed_dtype
         signed_dtype = jax.dtypes.canonicalize_dtype(signed_dtype).name
         if signed_dtype not in FLOATS or state_bits is not None:
             raise ValueError(
