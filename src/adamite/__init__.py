@@ -18,10 +18,12 @@ from adamite.numpy.family import (
 )
 from adamite.numpy.nest import Group
 from adamite.numpy.optimizer import Optimizer
+from adamite.numpy.relatives import AdEMAMix, Muon, Prodigy, ScheduleFreeAdamW
 from adamite.scipy.minimize import minimize
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adafactor",
     "Adagrad",
     "Adam",
@@ -31,10 +33,13 @@ __all__ = [
     "Group",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "beta_from_half_life",
     "minimize",

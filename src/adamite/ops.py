@@ -41,7 +41,10 @@ class Slot(NamedTuple):
 
     `role` tells formats where rounding noise would not average out: in a running "maximum",
     in an average that is "maximised" by another slot, and in one that is "subtracted" from a
-    nearly equal value. An "exact" one is never narrowed.
+    nearly equal value. A "slow" one changes by too little at a step for fewer than 16 bits, and an
+    "exact" one is never narrowed.
+
+    An exact slot may be kept for only `every` so many elements. It is NaN for the others.
     """
 
     name: str
@@ -49,7 +52,12 @@ class Slot(NamedTuple):
     squared: bool = False  # it has the units of a squared gradient
     bounded_by: "Slot | None" = None  # an earlier slot whose size limits this one's
     initial: str | None = None  # what it starts from, if not from zero: an option, or "weight"
-    role: Literal["average", "maximum", "maximised", "subtracted", "exact"] = "average"
+    role: Literal["average", "maximum", "maximised", "subtracted", "slow", "exact"] = "average"
+    every: int = 1
+
+    @property
+    def takes_codes(self) -> bool:
+        return self.role not in ("slow", "exact")
 
 
 class LineSlot(NamedTuple):
@@ -70,12 +78,20 @@ class Operand(NamedTuple):
     over: Over | None = None  # it is a line: it has a value for each "row", or each "column"
     along: int = 0  # for a `LineSlot`: the dimension that it runs along, from the end
     squeezed: bool = False
+    every: int = 1  # it is a flat array of samples, from the first element on, if this is more
 
     def shape(self, of_elements: tuple[int, ...]) -> tuple[int, ...]:
+        if self.every > 1:
+            return (-(-prod(of_elements) // self.every),)
         if self.along:
             dim = len(of_elements) + self.along
             return (*of_elements[:dim], *[1] * (not self.squeezed), *of_elements[dim + 1 :])
         return scale_shape(of_elements) if self.per_block else of_elements
+
+    def span(self, start: int, stop: int) -> slice:
+        """What it holds for these elements, as part of a flat array. Blocks are whole."""
+        stride = BLOCK if self.per_block else self.every
+        return slice(-(-start // stride), -(-stop // stride))
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -123,6 +139,13 @@ class Ops(ABC):
     def reduce(self, op: Reducer, over: Over, x: Array) -> Array:
         """A float64 reduction, broadcast against the elements. `x` is None to add nothing."""
         raise NotImplementedError("only an engine that is running a program can reduce")
+
+    def on_matrices(self, function: Any, x: Array, *numbers: Array) -> Array:
+        """`function(host's ops, tensors, *numbers)`, of whole tensors along a new first dimension.
+
+        It may multiply matrices, so only the portable engine runs it. `function` is hashable.
+        """
+        raise NotImplementedError("only an engine that is running a program has whole tensors")
 
     def sum(self, x: Array, over: Over = "tensor") -> Array:
         return self.cast(self.reduce("sum", over, x), self.dtype(x))

@@ -121,11 +121,21 @@ class Program:
     def blocked(self) -> bool:
         return any(operand.per_block for operand in self.state)
 
+    @cached_property
+    def sampled(self) -> bool:
+        return any(operand.every > 1 for operand in self.state)
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its state depends on the order in which elements are numbered."""
+        return self.blocked or self.sampled
+
     def advance(
         self, xp: Ops, numbers: Mapping[str, Array], scalars: Mapping[str, Array], scale: Array
     ) -> dict[str, Array]:
         """What `apply` needs that depends on no array. `scale` multiplies the gradient."""
-        h, kept, rule = Values(**numbers), Values(**scalars), self.rule
+        h, rule = Values(**numbers), self.rule
+        kept = Values(**scalars, **{name: numbers[name] for name in rule.shared})
         t = scalars.get("step", 0.0) + 1
         c = rule.coefficients(xp, h, t, kept)
         c.gradient_scale, c.gradient_sign = scale, h.direction
@@ -143,7 +153,7 @@ class Program:
             # Dividing by the total weight so far keeps the stored average bias-corrected.
             kept.ema_weight = h.ema_decay * kept.ema_weight + (1 - h.ema_decay)
             c.ema_rate = (1 - h.ema_decay) / kept.ema_weight
-        return vars(c) | vars(kept) | {name: numbers[name] for name in rule.shared}
+        return vars(c) | vars(kept)
 
     def _descend(
         self,
@@ -156,6 +166,7 @@ class Program:
         """What to subtract from the weight; and the rest, with decoded slots for its arrays."""
         rule, reports = self.rule, self._scaling(xp, coefficients, gradient)
         c = Values(**{name: xp.cast(value, self.precision) for name, value in coefficients.items()})
+        c.wide = Values(**coefficients)
         first = self.formats[0] if self.formats else Floats(self.precision)
         c.largest, c.resolution = first.largest, first.resolution
         if self.precision == "float32":
@@ -217,6 +228,7 @@ class Program:
 
         descent, outcome = self._descend(xp, coefficients, old_weight, gradient, old_slots)
         weight, slots = old_weight - descent, outcome.arrays
+        constant = [x.name for x in self.slots if slots[x.name] is old_slots[x.name]]
         if self.masked:
             present = stored["present"] != 0
             weight = xp.where(present, weight, old_weight)
@@ -227,6 +239,7 @@ class Program:
             rounding = noise if self.residual_bits else noise.for_weights()
             new |= self._encode_weight(xp, weight, rounding)
         new |= encode_slots(xp, self.slots, slots, noise)
+        new = {name: x for name, x in new.items() if name not in constant or name == self.carrier}
         new |= {line.name: slots[line.name] for line in self.lines}
         new = carrier.packed(xp, self.carrier, new) if self.carrier else new
         if self.averaged:

@@ -28,8 +28,8 @@ def tags(groups: Sequence[Mapping[str, Any]], settings: Sequence[Settings]) -> l
     found = []
     for group, each in zip(groups, settings, strict=True):
         if (key := (each, *initial_values(each.rule, group).values())) not in seen:
-            has_lines = any(stages_of(program, True).lines for program in each.outlines())
-            seen[key] = len(seen), has_lines or each.program("float32", 2**30).blocked
+            shaped = any(stages_of(program, True).needs_shape for program in each.outlines())
+            seen[key] = len(seen), shaped or each.program("float32", 2**30).keeps_order
         found.append(seen[key])
     return found
 

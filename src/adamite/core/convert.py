@@ -36,7 +36,7 @@ def convert(
     if not program.averaged and "ema_weight" in entry:
         del new["ema"], new["ema_weight"]
 
-    layout = order if program.blocked else found.view.order
+    layout = order if program.keeps_order else found.view.order
     for operand in program.state:
         current = new.get(operand.name)
         if current is not entry.get(operand.name):
@@ -65,7 +65,9 @@ def slots_to_encode(found: FoundState, program: Program) -> dict[Slot, Format]:
     """Those whose values have to be computed, rather than copied or started at zero."""
     if not found.formats:
         # Zero bytes mean zero in every format, so most new state needs no encoding.
-        return program.slots if any(initial_values(program.rule, found.options).values()) else {}
+        initial = initial_values(program.rule, found.options)
+        slots = {slot: format for slot, format in program.slots.items() if initial[slot.name]}
+        return program.slots if any(format.block > 1 for format in slots.values()) else slots
     slots = {
         slot: format
         for slot, format in program.slots.items()
@@ -96,7 +98,7 @@ def _serves(found: FoundState, x: Array, operand: Operand) -> bool:
     if x is None or not found.host.is_writable(x):
         return False
     view = found.host.view(x, found.name)
-    placed = view.contiguous or not (operand.per_block or operand.over)
+    placed = view.contiguous or not (operand.per_block or operand.over or operand.every > 1)
     return placed and (view.dtype, view.device) == (operand.dtype, found.view.device)
 
 
@@ -133,7 +135,7 @@ def _encoded(found: FoundState, slots: Mapping[Slot, Format], step: Array) -> di
         with np.errstate(all="ignore"):
             stored = encode_slots(host, slots, values, noise)
         for operand in operands:
-            part = _part(targets[operand.name], operand, start, length)
+            part = targets[operand.name][operand.span(start, start + length)]
             part[...] = frame.unloaded(stored[operand.name], operand).reshape(-1)
     return new
 
@@ -154,10 +156,10 @@ def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Arr
         sources[weight] = _flat(found, host.detached(found.parameter), weight)
     chunk = _CHUNK if view.device == "cpu" else 64 * _CHUNK
     for start in range(0, view.size, chunk):
-        length = min(chunk, view.size - start)
+        stop = start + (length := min(chunk, view.size - start))
         frame = Frame(host, (length,), True, found.parameter, start=start)
         stored = {
-            o.name: frame.loaded(host.to_device(_part(flat, o, start, length), found.parameter), o)
+            o.name: frame.loaded(host.to_device(flat[o.span(start, stop)], found.parameter), o)
             for o, flat in sources.items()
         }
         with np.errstate(all="ignore"):
@@ -174,9 +176,3 @@ def _decoded(found: FoundState) -> Iterator[tuple[int, int, Frame, dict[str, Arr
 
 def _flat(found: FoundState, x: Array, operand: Operand) -> Array:
     return found.host.real(x).reshape(-1) if operand.packed else found.host.flat(x, found.order)
-
-
-def _part(flat: Array, operand: Operand, start: int, length: int) -> Array:
-    if operand.per_block:
-        return flat[start // BLOCK : -(-(start + length) // BLOCK)]
-    return flat[start : start + length]

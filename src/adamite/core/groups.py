@@ -89,7 +89,8 @@ class GroupWatch:
         # Tensors, arrays and lists can change in place, so they are read at every step.
         given = (*map(group.get, (*values, *options.FLAGS)), *group.get("betas", ()))
         pairs = type(group.get("betas", ())) is tuple and type(group.get("eps")) is not list
-        steady = pairs and not any(map(_mutable, given))
+        steady = pairs and not any(map(_mutable, given)) and not settings.rule.shared
+        steady = steady and not any(hasattr(x, "numel") for x in group.values())
         heeds_lr = "lr" not in settings.rule.spelled(group)
         self._seen = dict(group) if steady and heeds_lr else {}
         return settings

@@ -206,12 +206,17 @@ class Host(MutableOps):
     def keeps_blocks_whole(self, parameter: Array) -> bool:
         return True
 
+    def can_sample(self, parameter: Array) -> bool:
+        """Whether its state may be a flat array for some of its elements."""
+        return True
+
     def check_placement(
         self, x: Array, parameter: Array, name: str, line: Operand | None = None
     ) -> None:
         """Refuse state that is sharded otherwise than its parameter."""
 
-    def shards(self, parameters: Sequence[Array]) -> Shards | None:
+    def shards(self, parameters: Sequence[Array], all_differ: bool) -> Shards | None:
+        """`all_differ` says that even plain arrays are each process's own part of the model."""
         return None
 
 

@@ -20,6 +20,8 @@ class OptimizerMixin:
     rule: ClassVar[type[Rule]]
     fixed: ClassVar[tuple[str, ...]] = ()
     """Flags that this class always has on, whatever a checkpoint says."""
+    can_be_a_group: ClassVar[bool] = True
+    """Whether another optimizer may have it as an `update_rule`."""
     family: ClassVar[dict[str, type["OptimizerMixin"]]]
     """This front end's classes, by name."""
 
@@ -118,12 +120,16 @@ class OptimizerMixin:
     def _with_own_rule(self, given: dict[str, Any]) -> dict[str, Any]:
         """A group's options. One that names an `update_rule` takes that optimizer's defaults."""
         if (wanted := given.get("update_rule")) is None:
-            return dict(self.rule.shared) | given if self.rule.shared else given
+            return self._shared_for(self.rule, given) | given if self.rule.shared else given
         cls = self.family.get(wanted) if isinstance(wanted, str) else wanted
         if cls is None and wanted in options.rules_by_name():
             return given
         if not (isinstance(cls, type) and issubclass(cls, OptimizerMixin)):
             raise ValueError(f"update_rule must be one of {sorted(self.family)}, not {wanted!r}")
+        if not (cls.can_be_a_group or isinstance(self, cls)):
+            raise ValueError(
+                f"{cls.__name__} needs its own methods, so it cannot be an update_rule"
+            )
         inherited = ("params", "lr", "options", *options.OWN, *options.EXECUTION)
         own = {
             name: p.default
@@ -136,11 +142,18 @@ class OptimizerMixin:
             for name in options.FLAGS
             if self.defaults.get(name) and name not in inherited
         } | own
-        own |= dict.fromkeys(cls.fixed, True) | dict(cls.rule.shared)
+        own |= dict.fromkeys(cls.fixed, True) | self._shared_for(cls.rule, own | given)
         if "first_lr" in cls.rule.numbers:
             lr, wanted = given.get("lr", self.defaults["lr"]), given.get("decoupled_weight_decay")
             own |= options.first_rate(lr, bool(wanted)) or {"first_lr": 0.0}
         return {"weight_decay": 0} | own | given | {"update_rule": cls.rule.__name__}
+
+    def _shared_for(self, rule: type[Rule], given: dict[str, Any]) -> dict[str, Any]:
+        """A new group's shared scalars. Those of the whole optimizer may be under way."""
+        for group in self.param_groups if rule.shared_by == "optimizer" else ():
+            if options.rule_of(group, self.rule) is rule and rule.shared.keys() <= group.keys():
+                return {name: group[name] for name in rule.shared}
+        return rule.shared_at_start(self.defaults | given)
 
     def _update_groups(self) -> Sequence[Any]:
         """Take up what the user has changed by hand. Returns other containers to watch."""

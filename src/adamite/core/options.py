@@ -49,6 +49,10 @@ _FRACTION = 0.0, _UNDER_ONE, "at least 0 and less than 1"
 _RANGES = {
     "beta1": _FRACTION,
     "beta2": _FRACTION,
+    "beta3": (0.0, 1.0, "between 0 and 1"),
+    "d0": (nextafter(0, 1), _FINITE, "positive and finite"),
+    "growth_rate": (nextafter(0, 1), inf, "positive"),
+    "r": _ANY,
     "ema_decay": _FRACTION,
     "alpha": (0.0, 1.0, "between 0 and 1"),
     "dampening": _ANY,
@@ -72,7 +76,13 @@ _HINTS = {
     "beta2_decay": " (beta2_decay should be <= 0)",
     "d": " (in torch: Clipping threshold d should be >= 1)",
 }
-_SPELLINGS = {"beta1": "betas[0]", "beta2": "betas[1]", "eps1": "eps[0]", "eps2": "eps[1]"}
+_SPELLINGS = {
+    "beta1": "betas[0]",
+    "beta2": "betas[1]",
+    "eps1": "eps[0]",
+    "eps2": "eps[1]",
+    "mix": "alpha",
+}
 FLAGS = (
     "amsgrad",
     "maximize",
@@ -126,8 +136,10 @@ def read(
     for name, value in numbers.items():
         low, high, _ = _RANGES.get(name, _NOT_NEGATIVE)
         if type(value) is not float or not low <= value <= high:
-            shared = name in rule_type.shared
-            numbers[name] = value if shared else number(name, value, strict, rule_type.corrected_by)
+            if name not in rule_type.shared:
+                numbers[name] = number(name, value, strict, rule_type.corrected_by)
+            elif not hasattr(value, "numel"):
+                numbers[name] = float(value)
     numbers["direction"] = -1.0 if given.get("maximize") else 1.0
 
     rule = with_caution(
@@ -145,6 +157,8 @@ def read(
     lazy = rule.lazy if given.get("lazy") is None else bool(given["lazy"])
     if lazy and rule.forms[-1].line_slots:
         raise ValueError(f"{rule_type.__name__} averages over whole rows, so it cannot be lazy")
+    if lazy and not rule.can_be_lazy:
+        raise ValueError(f"{rule_type.__name__} moves every weight at each step: it cannot be lazy")
     settings = Settings(
         rule,
         decay if decays else None,
@@ -177,7 +191,8 @@ def with_caution(rule: SomeRule, cautious: object, cautious_decay: object) -> So
 
 def slowest_decay(numbers: Mapping[str, Any]) -> float:
     """The largest share of itself that a slot keeps at a step, or 1 if that is not known."""
-    decays = [numbers[name] for name in ("beta1", "beta2", "alpha", "momentum") if name in numbers]
+    names = "beta1", "beta2", "beta3", "alpha", "momentum"
+    decays = [numbers[name] for name in names if name in numbers]
     return max((x if isinstance(x, float | int) else 1.0 for x in decays), default=1.0)
 
 

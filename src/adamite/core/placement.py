@@ -177,7 +177,8 @@ class Placer:
 
     def _task(self, bucket: Bucket) -> Task:
         host, first, rows, entries = self._host, bucket.first, bucket.rows, bucket.entries
-        program, order = first.program, first.order if first.program.blocked else first.view.order
+        program = first.program
+        order = first.order if program.keeps_order else first.view.order
         converted = buckets.converted(
             first,
             bucket.parameters,

@@ -56,7 +56,8 @@ class Plan:
             self.parameters, roster.group_of, sizes, numbers, values, stages, roster.group_of
         )
         self._tables, self.absent = tables, tables.absent
-        shards = host.shards(self.parameters) if tables.last_stage else None
+        self.pools_ranks = any(getattr(each.rule, "pools_ranks", False) for each in settings)
+        shards = host.shards(self.parameters, self.pools_ranks) if tables.last_stage else None
 
         def stages_at(row: int) -> Stages:
             chosen = settings[roster.group_of[row]].for_shape(self.parameters[row].shape)

@@ -61,10 +61,12 @@ class FoundState:
         view, size = host.parameter(parameter, name), prod(parameter.shape)
         settings = settings.for_shape(parameter.shape)
         program = settings.program(view.dtype, size)
-        if program.lines and len(view.shape) > parameter.ndim:
-            raise TypeError(
-                f"{name} is a complex matrix, which {type(program.rule).__name__} cannot factor"
-            )
+        is_complex = len(view.shape) > parameter.ndim
+        if objection := program.rule.objection_to(parameter.shape, is_complex):
+            raise (TypeError if is_complex else ValueError)(f"{name} {objection}")
+        if program.sampled and not host.can_sample(parameter):
+            settings = settings._replace(rule=settings.rule.unsampled())
+            program = settings.program(view.dtype, size)
         if program.blocked and not host.keeps_blocks_whole(parameter):
             program = settings._replace(state_bits=16).program(view.dtype, size)
         if settings.differentiable and program.stochastic:
@@ -76,7 +78,8 @@ class FoundState:
         if on_device and not host.has_float64(parameter):
             program = replace(program, scalar_dtypes=tuple((k, "float32") for k in program.scalars))
         given = host, name, parameter, view, options, program, loading, entry
-        found = cls(*given, {}, view.order, on_device)
+        order = tuple(range(len(view.shape))) if program.sampled else view.order
+        found = cls(*given, {}, order, on_device)
         if entry:
             check_version(int(entry.get("format_version", 1)), f"the state of {name}")
             found._read()
@@ -124,7 +127,7 @@ class FoundState:
         if coded:
             natural = tuple(range(len(self.view.shape)))
             self.order = tuple(int(dim) for dim in entry.get("dim_order", natural))
-            if sorted(self.order) != list(natural):
+            if (self.order if self.program.sampled else tuple(sorted(self.order))) != natural:
                 raise ValueError(
                     f"{self.name}: its 'dim_order' {self.order} does not fit its shape"
                 )
@@ -182,7 +185,8 @@ class FoundState:
                     views[operand.name] = self._array(operand.name, shape, operand.dtype)
         for slot in rule.slots:
             if slot.name in entry or (slot.name in needed and slot not in self.formats):
-                views[slot.name] = self._array(slot.name, self.view.shape, *FLOATS)
+                shape = Operand(slot.name, "", every=slot.every).shape(self.view.shape)
+                views[slot.name] = self._array(slot.name, shape, *FLOATS)
         for line in self.program.lines:
             if whole or line.name in entry:
                 views[line.name] = self._array(

@@ -100,20 +100,24 @@ class Stepper:
         gradients: list[Array],
         skipped: Array,
     ) -> None:
-        """Scalars for the whole optimizer are kept in each group that has their rule."""
+        """Shared scalars are kept in each group that has their rule."""
         chosen, group_of = {k for each, k in plan.sharing if each is rule}, plan.roster.group_of
-        row = next(
-            (k for k, g in enumerate(gradients) if g is not None and group_of[k] in chosen), None
-        )
-        if row is None or skipped is True:
-            return
-        for column, (name, initial) in enumerate(rule.shared.items(), 1 + plan.clips):
-            value, old = plan.report(column, row), groups[group_of[row]].get(name, initial)
-            if not isinstance(value, float):
-                value = (
-                    value + 0
-                    if skipped is False
-                    else self.host.where(self.host.to_device(skipped, value), old, value)
-                )
-            for index in chosen:
-                groups[index][name] = value
+        apart, first_rows = rule.shared_by == "group", dict[int, int]()
+        for row, gradient in enumerate(gradients if skipped is not True else ()):
+            if gradient is not None and (index := group_of.item(row)) in chosen:
+                first_rows.setdefault(index, row)
+                if not apart or len(first_rows) == len(chosen):
+                    break
+        for index, row in first_rows.items():
+            new = {}
+            for column, (name, initial) in enumerate(rule.shared.items(), 1 + plan.clips):
+                value, old = plan.report(column, row), groups[index].get(name, initial)
+                if not isinstance(value, float):
+                    value = (
+                        value + 0
+                        if skipped is False
+                        else self.host.where(self.host.to_device(skipped, value), old, value)
+                    )
+                new[name] = value
+            for each in [index] if apart else chosen:
+                groups[each].update(new)

@@ -79,6 +79,15 @@ class Stages:
         return tuple(each for each in self.reductions if each.is_line)
 
     @cached_property
+    def has_matrices(self) -> bool:
+        return any(x.op == "on_matrices" for each in self.stages for x in each.elementwise.nodes)
+
+    @property
+    def needs_shape(self) -> bool:
+        """Whether a tensor is more to it than a list of elements."""
+        return bool(self.lines) or self.has_matrices
+
+    @cached_property
     def uniform_count(self) -> int:
         return max(len(stage.elementwise.uniforms) for stage in self.stages)
 

@@ -133,6 +133,9 @@ class Tracer(Ops):
         self.reductions.append(self.node("reduce", args, "float64", detail, varies, line))
         return self.reductions[-1]
 
+    def on_matrices(self, function: Any, x: Node, *numbers: Node) -> Node:
+        return self.node("on_matrices", (x, *numbers), x.dtype, function, Varies.BY_ELEMENT)
+
     def unify(self, a: Any, b: Any) -> tuple[Node, Node]:
         """Give Python numbers the dtype of their partner. Nothing else is promoted."""
         dtypes = {x.dtype for x in (a, b) if isinstance(x, Node)}

@@ -13,7 +13,7 @@ SMALLEST_FOR_BLOCKS = 4096
 
 
 def check_width(slots: Sequence[Slot], bits: int | None) -> None:
-    if bits == 4 and sum(slot.role != "exact" for slot in slots) > 1 and not Nibbles.suits(slots):
+    if bits == 4 and sum(slot.takes_codes for slot in slots) > 1 and not Nibbles.suits(slots):
         raise ValueError(
             "state_bits=4 is too coarse for AMSGrad's maximum and for a centered variance. Use 8"
         )
@@ -24,16 +24,19 @@ def formats_for(
 ) -> tuple[Format, ...]:
     """What `state_bits` means for a tensor of this dtype and size. A lone slot has a whole byte."""
     check_width(slots, bits)
-    if bits == 4 and size >= SMALLEST_FOR_BLOCKS and Nibbles.suits(slots):
-        return (Nibbles(),) * len(slots)
-    return tuple(_format_for(slot, weight, size, bits, flush) for slot in slots)
+    paired = bits == 4 and size >= SMALLEST_FOR_BLOCKS and Nibbles.suits(slots)
+    return tuple(
+        Nibbles() if paired and slot.takes_codes else _format_for(slot, weight, size, bits, flush)
+        for slot in slots
+    )
 
 
 def _format_for(slot: Slot, weight: str, size: int, bits: int | None, flush: bool) -> Format:
     if slot.role == "exact":
         return Floats("float64" if weight == "float64" else "float32", flush)
     if bits in (8, 4) and size >= SMALLEST_FOR_BLOCKS:
-        return Blocks(fraction=slot.role == "maximised")
+        blocks = Blocks(fraction=slot.role == "maximised")
+        return blocks if slot.takes_codes else Floats("bfloat16", flush)
     if bits is None and weight not in HALVES:
         return Floats(weight, flush)
     narrow = bits == 16 or (bits is None and slot.role in ("average", "maximum"))

@@ -36,7 +36,7 @@ class Floats(Format):
         return cls(dtypes[slot.name]) if slot.name in dtypes else None
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:
-        return (Operand(slot.name, self.dtype),)
+        return (Operand(slot.name, self.dtype, packed=slot.every > 1, every=slot.every),)
 
     def decode(self, xp: Ops, slot: Slot, stored: Mapping[str, Array], bound: Array) -> Array:
         value = widen(xp, stored[slot.name], self.dtype)

@@ -33,7 +33,7 @@ class Nibbles(Format):
 
     @staticmethod
     def suits(slots: Sequence[Slot]) -> bool:
-        return [(slot.signed, slot.role) for slot in slots] == [
+        return [(slot.signed, slot.role) for slot in slots if slot.takes_codes] == [
             (False, "average"),
             (True, "average"),
         ]

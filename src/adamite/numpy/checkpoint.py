@@ -23,10 +23,10 @@ def _parameters(roster: Roster) -> Iterator[tuple[str, int, Any, str]]:
 
 
 def _shared(stepper: Stepper, groups: Sequence[Group]) -> Iterator[tuple[str, Group, str]]:
-    """The key, group and name of each scalar that a rule keeps for the whole optimizer."""
-    for group in groups:
+    """The key, group and name of each of the rules' shared scalars."""
+    for index, group in enumerate(groups):
         for name in options.rule_of(group, stepper.rule).shared:
-            yield f"shared.{name}", group, name
+            yield f"shared.{index}.{name}", group, name
 
 
 def save(

@@ -14,6 +14,7 @@ from adamite.engines.cpu.native import address_of
 from adamite.engines.memory import Engine, Sparse, Tables, View
 from adamite.engines.portable.arrays import NumpyOps
 from adamite.engines.portable.engine import PortableEngine
+from adamite.engines.stages import stages_of
 from adamite.ops import FLOATS, ITEMSIZE, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout, numpy_layout
@@ -43,7 +44,7 @@ class NumpyHost(NumpyOps, Host):
         return numpy_layout()
 
     def engine_for(self, parameter: Array, settings: Settings, program: Program) -> str:
-        return "portable" if settings.portable else "cpu"
+        return "portable" if settings.portable or stages_of(program, True).has_matrices else "cpu"
 
     def engine(self, name: str, tables: Tables, like: Array) -> Engine:
         return CpuEngine(tables, False) if name == "cpu" else PortableEngine(self, tables, like)

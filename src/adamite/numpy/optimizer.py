@@ -28,6 +28,7 @@ class Optimizer(OptimizerMixin):
     """
 
     family: ClassVar[dict[str, type[OptimizerMixin]]] = {}
+    _choosing: ClassVar[tuple[str, ...]] = ("update_rule",)  # the options that choose a rule
     _nest: Any = ()
     _arrays: Mapping[str, Any] = {}  # each leaf of the nest, when last seen
 
@@ -106,7 +107,7 @@ class Optimizer(OptimizerMixin):
         given = options.without_configs(
             {k: v for override in overrides for k, v in override.items()}
         )
-        named = self._with_own_rule({k: v for k, v in given.items() if k == "update_rule"})
+        named = self._with_own_rule({k: v for k, v in given.items() if k in self._choosing})
         group = (
             self.defaults | named | given | {k: v for k, v in named.items() if k == "update_rule"}
         )

@@ -8,6 +8,7 @@ import optax
 
 from adamite.optax import contrib, schedules
 from adamite.optax.apply import apply_gradients
+from adamite.optax.contrib import ademamix, muon, prodigy, schedule_free_adamw
 from adamite.optax.conversion import convert_state
 from adamite.optax.family import (
     adafactor,
@@ -41,6 +42,7 @@ __all__ = [
     "adamax",
     "adamaxw",
     "adamw",
+    "ademamix",
     "adopt",
     "amsgrad",
     "apply_gradients",
@@ -49,11 +51,14 @@ __all__ = [
     "inject_hyperparams",
     "lamb",
     "lion",
+    "muon",
     "nadam",
     "nadamw",
     "packed",
+    "prodigy",
     "radam",
     "rmsprop",
+    "schedule_free_adamw",
     "schedules",
     "sgd",
 ]

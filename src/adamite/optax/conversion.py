@@ -105,8 +105,9 @@ class _OneOptimizer:
     ) -> None:
         self._source, self._prefix, self._optimizer = source, prefix, optimizer
         self._params, self._fresh, links = params, fresh, optimizer.links
-        self._is_format_1 = source.has(*prefix, "count")
-        self._extra = prefix if self._is_format_1 else (*prefix, str(len(links)))
+        has_own_count = any(_keys(path) == ("count",) for path, _ in links.paths)
+        self._is_format_1 = source.has(*prefix, "count") and not has_own_count
+        self._extra = prefix if self._is_format_1 else (*prefix, links.extra_key)
         self._fields = {
             name: (*prefix, *_keys(path))
             for name, (path, _) in zip(links.names, links.paths, strict=True)
@@ -129,6 +130,8 @@ class _OneOptimizer:
             contents.counts[name] = zero if saved is None else saved
         for name in optimizer.rule.shared:
             contents.arrays[name] = source.like(self._field(name), contents.arrays[name])
+        for name in optimizer.links.constants:
+            source.get(*self._field(name))  # the transformation's own takes its place
         checksums = source.get(*self._extra, "checksums")
         if jax.tree.map(jnp.shape, checksums) == jax.tree.map(jnp.shape, contents.checksums):
             contents = contents._replace(checksums=checksums)

@@ -56,6 +56,6 @@ def run(
 def _suits_the_bridge(program: Program, leaf: Leaf) -> bool:
     """It steps a few real leaves to a call, and passes no scalars but the count."""
     stages, rule = stages_of(program, True), program.rule
-    if stages.overall or stages.lines or rule.scalars or rule.shared:
+    if stages.overall or stages.needs_shape or rule.scalars or rule.shared:
         return False
     return bool(leaf.gradient.dtype.kind != "c")

@@ -78,7 +78,7 @@ def packed(tx: Transformation) -> Transformation:
         raise ValueError("packed takes one of adamite.optax's own optimizers, without a mask")
     if rule := getattr(tx.update.__self__, "rule", None):
         stages = stages_of(Settings(rule).program("float32", 0), True)
-        if stages.totals or stages.lines or rule.scalars or len(rule.forms) > 1:
+        if stages.totals or stages.needs_shape or rule.scalars or len(rule.forms) > 1:
             raise ValueError(
                 "packed would join small leaves, but this rule works on each as a whole"
             )

@@ -123,7 +123,7 @@ class Storage:
             format.dtype
             for slot, format in zip(self.rule.slots, formats, strict=True)
             if isinstance(format, Floats)
-            and slot.role != "maximised"
+            and slot.role not in ("maximised", "slow")
             and not (slot.signed and self.signed_dtype)
         ]
         return [] if set(told) & set(HALVES) else told
@@ -144,10 +144,10 @@ def is_codes(x: Array) -> bool:
 
 def _formats(slots: Sequence[Slot], state: Arrays) -> tuple[Format, ...]:
     dtypes = [_described(state[slot.name])[1] if slot.name in state else None for slot in slots]
-    if dtypes == [None, "int8"] and Nibbles.suits(slots):
-        return Nibbles(), Nibbles()
+    paired = dtypes[:2] == [None, "int8"] and Nibbles.suits(slots)
     found = (
-        dtype and holding(slot, dtype, False) for slot, dtype in zip(slots, dtypes, strict=True)
+        Nibbles() if paired and slot.takes_codes else dtype and holding(slot, dtype, False)
+        for slot, dtype in zip(slots, dtypes, strict=True)
     )
     return tuple(format or Floats("float32", False) for format in found)
 

@@ -25,9 +25,8 @@ class Table:
             if name not in self.shared
         }
         nothing = [None] * tree.num_leaves
-        self._scale_at = _starts(
-            self._columns[rule.slots[-1].name] if rule.slots else nothing, is_codes
-        )
+        coded = [slot.name for slot in rule.slots if slot.takes_codes]
+        self._scale_at = _starts(self._columns[coded[-1]] if coded else nothing, is_codes)
         self._checksum_at = _starts(self._columns.get("residual", nothing), lambda _: True)
         self._scales, self._checksums = [*contents.scales], dict[int, Array]()
         sums = 0 if contents.checksums is None else len(contents.checksums)

@@ -16,7 +16,7 @@ from adamite.ops import FLOATS, HALVES, Array
 from adamite.optax import dispatch, storage
 from adamite.optax.arrays import XP
 from adamite.optax.leaf import Leaf, Way
-from adamite.optax.links import Contents, Links, Tree, array_names, placeholder
+from adamite.optax.links import FIRST_COUNT, Contents, Links, Tree, array_names, placeholder
 from adamite.optax.pieces import Pieces
 from adamite.optax.storage import Arrays, Storage
 from adamite.optax.table import Table
@@ -26,6 +26,9 @@ from adamite.spec import Settings
 
 INIT_WATCHER: ContextVar[Callable[["Optimizer", Tree, Any], None]] = ContextVar("watcher")
 """Hears of each state that one of our optimizers makes, and of the parameters that it was given."""
+
+RulesOf = Callable[[Any, Tree], Sequence[Rule]]
+"""From the gradients' structure and their tree: each leaf's rule, if their flags differ."""
 
 
 class State(NamedTuple):
@@ -51,8 +54,12 @@ def transformation(
     *,
     signed_dtype: Any = None,
     mask: Any = None,
+    rules_of: RulesOf | None = None,
 ) -> Transformation:
-    """`numbers` may be traced, or schedules. The state has the structure of optax's `twin`."""
+    """`numbers` may be traced, or schedules.
+
+    The state has the structure of optax's `twin`, which may come as `Links` already.
+    """
     # Without a rate, optax leaves it and the change of sign to a later link of the chain.
     numbers = {"lr": -1.0} | {name: value for name, value in numbers.items() if value is not None}
     for name, value in numbers.items():
@@ -72,7 +79,8 @@ def transformation(
                 "a dtype for the momentum must be a real float, and excludes state_bits"
             )
     stored = Storage(rule, state_bits, residual_bits, signed_dtype)
-    optimizer = Optimizer(stored, Links(rule, twin), numbers, mask, options.is_portable(engine))
+    links = twin if isinstance(twin, Links) else Links(rule, twin)
+    optimizer = Optimizer(stored, links, numbers, mask, options.is_portable(engine), rules_of)
     return Transformation(optimizer.init, optimizer.update)
 
 
@@ -83,10 +91,16 @@ def _was_rounded_to_one(value: Any) -> bool:
 
 class Optimizer:
     def __init__(
-        self, stored: Storage, links: Links, numbers: Mapping[str, Any], mask: Any, portable: bool
+        self,
+        stored: Storage,
+        links: Links,
+        numbers: Mapping[str, Any],
+        mask: Any,
+        portable: bool,
+        rules_of: RulesOf | None = None,
     ) -> None:
         self.rule, self.storage, self.links, self.mask = stored.rule, stored, links, mask
-        self._numbers, self._portable = numbers, portable
+        self._numbers, self._portable, self._rules_of = numbers, portable, rules_of
         # `tree_map_params` asks for the structure of a state, and does not show the parameters.
         self._was_extended = not stored.is_default or not links
 
@@ -129,13 +143,14 @@ class Optimizer:
         ]
         names += ["residual"] * bool(residuals)
         arrays = {name: tree.unflatten([state.get(name) for state in states]) for name in names}
-        arrays |= {name: XP.cast(x, "float64") for name, x in self.rule.shared.items()}
+        shared = {name: self._numbers.get(name, x) for name, x in self.rule.shared.items()}
+        arrays |= {name: jnp.copy(XP.cast(x, "float64")) for name, x in shared.items()}
 
         is_ours = not self.storage.is_default or not self.links
         needs_noise = is_ours or any(program.weight in HALVES for program in programs)
         counted = self.links.counts or ["step"] * needs_noise
         return Contents(
-            {name: jnp.zeros((), "int32") for name in counted},
+            {name: jnp.full((), FIRST_COUNT.get(name, 0), "int32") for name in counted},
             arrays,
             [state["scales"] for state in states if "scales" in state],
             jnp.zeros(residuals, "int32") if residuals else None,
@@ -173,18 +188,21 @@ class Optimizer:
         counts = table.contents.counts
 
         active = [index for index, (_, gradient) in enumerate(paths) if gradient is not None]
-        leaves, programs = [], []
+        leaves, programs, own_rules = [], [], self._rules_of and self._rules_of(tree, grads)
         for index in active:
             path, gradient = paths[index]
             leaf = _arrays(Leaf(gradient, weights[index], table.state(index, params is not None)))
             leaf = leaf._replace(state=self.storage.used(leaf.gradient.shape, leaf.state))
             found = self.storage.found(leaf.gradient, leaf.weight, leaf.state, path)
+            found = replace(found, rule=own_rules[index]) if own_rules else found
             programs.append(self._program(found, decays[index], counts))
             if "residual" in leaf.state and not way.whole_step:
                 leaf.state["checksum"] = table.checksum(index)
             leaves.append(leaf)
 
-        count = next(iter(counts.values())) if counts else jnp.zeros((), "int32")
+        count = (
+            counts.get("step", next(iter(counts.values()))) if counts else jnp.zeros((), "int32")
+        )
         given = {name: self._numbers.get(name, 0.0) for name in hyperparameters(self.rule)}
         numbers = {k: x(counts.get(k, count)) if callable(x) else x for k, x in given.items()}
         numbers |= table.shared | {"direction": scale}

@@ -64,9 +64,14 @@ class Adam(Rule):
             s.max_exp_avg_sq = xp.maximum(s.exp_avg_sq, s.max_exp_avg_sq)
             v_hat = s.max_exp_avg_sq * c.correction
         size = xp.sqrt(v_hat + c.eps_root) + c.eps
+        rate, momentum = self.momentum(xp, c, g, s)
+        return rate * (self.heeded(xp, momentum, g) / size)
+
+    def momentum(self, xp: Ops, c: Values, g: Array, s: Values) -> tuple[Array, Array]:
+        """A rate, and what it multiplies."""
         if self.nesterov:
-            return c.lr * (self.heeded(xp, c.of_moment * s.exp_avg + c.of_gradient * g, g) / size)
-        return c.of_moment * (self.heeded(xp, s.exp_avg, g) / size)
+            return c.lr, c.of_moment * s.exp_avg + c.of_gradient * g
+        return c.of_moment, s.exp_avg
 
     def gain(self, xp: Ops, h: Values, t: Array, s: Values) -> Array:
         corrections = (1 - h.beta2**t) ** 0.5 / (1 - h.beta1**t)

@@ -31,6 +31,9 @@ class Rule(ABC):
     shared: ClassVar[Mapping[str, float]] = {}
     """Running values kept once for the whole optimizer, and what they start from."""
 
+    shared_by: ClassVar[Literal["optimizer", "group"]] = "optimizer"
+    """For "group", each group has `shared` values of its own."""
+
     decay: ClassVar[Literal["decoupled", "own"] | None] = None
     """How the weights decay, if no option says. For "own", `descent` applies `c.decay`."""
 
@@ -39,6 +42,8 @@ class Rule(ABC):
 
     lazy: ClassVar[bool] = False
     """Whether a sparse gradient moves only its own entries, unless the user says otherwise."""
+
+    can_be_lazy: ClassVar[bool] = True
 
     may_lack_count: ClassVar[bool] = False
     """Whether a whole checkpoint can come without step counts."""
@@ -54,6 +59,10 @@ class Rule(ABC):
             if "betas" in options
             else {}
         )
+
+    @classmethod
+    def shared_at_start(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(cls.shared)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
@@ -95,9 +104,22 @@ class Rule(ABC):
     def for_shape(self, shape: Sequence[int]) -> Self:
         return self
 
+    def unsampled(self) -> Self:
+        """For a tensor whose state has to have its shape, as a shard's does."""
+        return self
+
+    def objection_to(self, shape: Sequence[int], is_complex: bool) -> str | None:
+        """Why it cannot step such a parameter, in words that follow the parameter's name."""
+        if self.line_slots and is_complex:
+            return f"is a complex matrix, which {type(self).__name__} cannot factor"
+        return None
+
     @abstractmethod
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
-        """All that is the same for every element, in float64. Advances `scalars`."""
+        """All that is the same for every element, in float64.
+
+        It advances `scalars`, which has the `shared` values too.
+        """
 
     @abstractmethod
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
@@ -106,7 +128,8 @@ class Rule(ABC):
         `s` also has the `weight`, and the `line_slots`, `scalars` and `shared` values to set.
 
         `c` also has two facts about the first slot's storage: `c.largest`, the largest value
-        whose square it holds, and `c.resolution`, its relative precision.
+        whose square it holds, and `c.resolution`, its relative precision. `c.wide` has the
+        coefficients and the scalars in float64.
         """
 
     def decay_rate(self, h: Values) -> Array:
@@ -144,6 +167,11 @@ def blend(average: Array, value: Array, rate: Array) -> Array:
     This order is exact at β = 0, and unlike β itself the rate keeps its precision in float32.
     """
     return (average - rate * average) + rate * value
+
+
+def ramp(xp: Ops, t: Array, steps: Array) -> Array:
+    """How much of a warm-up of `steps`, which may be 0, is done at step t."""
+    return t / xp.maximum(t, steps)
 
 
 def squarable(xp: Ops, c: Values, g: Array) -> Array:

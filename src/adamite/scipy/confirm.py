@@ -36,6 +36,7 @@ class Confirmation:
         bounds: tuple[Point, Point],
         start: Point,
         sign: float,
+        own_rates: bool,
         gtol: float | None = None,
         xtol: float = 0.0,
         ftol: float | None = None,
@@ -43,6 +44,8 @@ class Confirmation:
         self._objective, self._bounds, self._start, self._sign = objective, bounds, start, sign
         self._own_gtol, self.gtol = gtol is None, _GTOL if gtol is None else gtol
         self.xtol, self.ftol = xtol, ftol
+        self.is_strict = own_rates and gtol is None and not xtol and ftol is None
+        """With no tolerance given, rates that can grow go on across a plateau."""
         self._first: tuple[float, bool] | None = None
 
     def small_gradient(self, x: Point, is_flat: Callable[[Point], bool]) -> bool:
@@ -55,11 +58,13 @@ class Confirmation:
         free = gradient[(lower < x) & (x < upper)]
         shrunk = abs(free).max(initial=0) <= _PROGRESS * first_size
         # An exact zero comes of symmetry, or of differences too fine for the function's values.
-        if free.all() and (shrunk or not self._own_gtol):
+        if free.all() and ((shrunk and not self.is_strict) or not self._own_gtol):
             return True
         found = self._search(x)
         gained = self._value(self._start) - found.value
         allowed = _PROGRESS**2 * gained if self._own_gtol else 2 * self.gtol * found.distance.sum()
+        if self.is_strict:
+            allowed = min(allowed, _PROGRESS**3 * abs(found.value))
         return found.gain <= max(allowed, 0) or bool(
             (found.distance <= _NEAR / 2 * _sizes(x)).all()
         )

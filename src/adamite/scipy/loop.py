@@ -25,6 +25,7 @@ from adamite.engines.cpu.tables import JOB
 from adamite.numpy.host import HOST
 from adamite.numpy.optimizer import Optimizer
 from adamite.scipy.objective import Point
+from adamite.scipy.own_rates import RATE
 
 GOING, SMALL_GRADIENT, SMALL_STEP, BAD_GRADIENT, BAD_STEP, WRONG_SIZE = range(6)
 NEVER = -1.0
@@ -104,6 +105,11 @@ class CompiledLoop:
     def restart(self, point: Point) -> None:
         self.path[0] = self._arrays["weight"][: len(point)] = point
         self._words[0] = 0
+
+    def slow_down(self) -> None:
+        """Cut the variables' own rates, and stop their momentum."""
+        self._state[RATE] *= 0.25
+        self._state["exp_avg"][...] = 0
 
     def is_flat(self, gradient: Point, gtol: float) -> bool:
         """Whether `gradient`, at the current point, passes the test that comes before a step."""

@@ -1,6 +1,6 @@
 """`minimize`: reads SciPy's conventions, and reports in them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from inspect import signature
 from typing import TYPE_CHECKING, Any
@@ -8,21 +8,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adamite.core.options import number
-from adamite.numpy import family
+from adamite.numpy import family, relatives
 from adamite.numpy.optimizer import Optimizer, Rate
+from adamite.scipy.advice import advice
 from adamite.scipy.confirm import Confirmation
 from adamite.scipy.loop import NEVER, CompiledLoop
 from adamite.scipy.objective import Objective, read_bounds, shuffled_batches
+from adamite.scipy.own_rates import AdamWithOwnRates
 from adamite.scipy.search import Minibatches, Search
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
-_NOT_FOR_FITTING = ("ema_decay", "lazy", "skip_nonfinite", "state_bits", "residual_bits")
+_NOT_FOR_FITTING = ("ema_decay", "lazy", "skip_nonfinite", "state_bits", "residual_bits", "slice_p")
+_MOST_STEPS = 10_000
 _RULES = {
     name.lower(): cls
-    for name, cls in vars(family).items()
-    if isinstance(cls, type) and cls.__module__ == family.__name__
+    for module in (family, relatives)
+    for name, cls in vars(module).items()
+    if isinstance(cls, type) and cls.__module__ == module.__name__ and cls is not relatives.Muon
 }
 
 
@@ -36,7 +40,7 @@ def minimize(
     callback: Callable[..., Any] | None = None,
     rule: str | type[Optimizer] = "Adam",
     lr: Rate | None = None,
-    maxiter: int = 10_000,
+    maxiter: int | None = None,
     tol: float | None = None,
     gtol: float | None = None,
     xtol: float | None = None,
@@ -48,6 +52,8 @@ def minimize(
     history: bool = False,
     progress: bool = False,
     disp: bool = False,
+    finite_diff_rel_step: Any = None,
+    options: Mapping[str, Any] | None = None,
     hess: None = None,
     hessp: None = None,
     constraints: Any = (),
@@ -55,14 +61,21 @@ def minimize(
 ) -> "OptimizeResult":
     """Minimize `fun(x, *args)` from `x0`. Also a `method=` for `scipy.optimize.minimize`.
 
-    Other keywords, such as `betas`, go to the rule. docs/minimize.md describes them all.
+    Without an `lr`, each variable finds its own. Other keywords, such as `betas`, go to the rule.
+    docs/minimize.md describes them all.
 
-    >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0], jac=lambda x: 2 * (x - 3), lr=0.1)
+    >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0], jac=lambda x: 2 * (x - 3))
     >>> result.success, result.x.round(4)
     (True, array([3.]))
     """
+    if options:
+        given = {k: x for k, x in locals().items() if k not in ("options", "rule_options")}
+        return minimize(**{**given, **rule_options, **options})
     from scipy.optimize import OptimizeResult
 
+    maxiter = _MOST_STEPS if maxiter is None else maxiter
+    # SciPy may pass a method any argument that it gains, as None.
+    rule_options = {name: x for name, x in rule_options.items() if x is not None}
     if hess is not None or hessp is not None or constraints not in ((), [], None):
         raise ValueError("adamite.minimize takes bounds, but no hess, hessp or constraints")
     if not 0 <= maxiter < np.inf or maxiter != int(maxiter):
@@ -83,9 +96,14 @@ def minimize(
         )
     given = {"gtol": gtol, "xtol": xtol, "ftol": ftol}
     tolerances = {name: float(number(name, x)) for name, x in given.items() if x is not None}
-    objective = Objective(fun, jac, args, start.shape, limits)
+    objective = Objective(fun, jac, args, start.shape, limits, finite_diff_rel_step)
+    # Decoupled decay is a share of the rate, so it needs one that is given.
+    decoupled = any(rule_options.get(name) for name in ("decoupled_weight_decay", "cautious_decay"))
+    if own_rates := lr is None and type(optimizer) is family.Adam and not decoupled:
+        is_noisy = objective.fit_to_start(x, minibatches is not None)
+        optimizer = AdamWithOwnRates(x, is_noisy, rule_options)
     sign = -1.0 if optimizer.defaults.get("maximize") else 1.0
-    confirmation = Confirmation(objective, limits, x.copy(), sign, **tolerances)
+    confirmation = Confirmation(objective, limits, x.copy(), sign, own_rates, **tolerances)
     gtol = NEVER if minibatches else confirmation.gtol
     loop = CompiledLoop(optimizer, limits, gtol, tolerances.get("xtol", NEVER))
 
@@ -105,8 +123,10 @@ def minimize(
             callback and _in_its_convention(callback, result),
             _progress_bar(stack, int(maxiter)) if progress or disp else None,
             [] if history else None,
+            own_rates,
         )
         status, message = search.run()
+    message = " ".join([message, *advice(search, status, sign, own_rates and is_noisy)])
     counts = {"nfev": objective.nfev, "njev": objective.njev}
     final = result(search, success=status == 0, status=status, message=message, **counts)
     if search.history is not None:
@@ -119,7 +139,7 @@ def _optimizer(rule: Any, x: Any, options: dict[str, Any]) -> Optimizer:
     cls = _RULES.get(rule.lower()) if isinstance(rule, str) else rule
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise ValueError(f"rule must be one of {sorted(_RULES)}, or such a class, not {rule!r}")
-    for name in options.keys() & _NOT_FOR_FITTING:
+    for name in options.keys() & {*_NOT_FOR_FITTING}:
         raise TypeError(f"minimize has no option {name!r}: use adamite.{cls.__name__} itself")
     return cls(x, **options)
 

@@ -9,13 +9,21 @@ from numpy.typing import NDArray
 Point = NDArray[np.float64]
 
 _DIFFERENCES = ("2-point", "3-point", "cs")
+_CENTRAL_STEP, _WIDEST_STEP = 2.0 ** (-52 / 3), 0.1  # as shares of a variable's size
+_LEAST_SIZE = 1e-4
 
 
 class Objective:
     """`fun(x, *args)`, or `fun(x, batch, *args)` while there is a batch."""
 
     def __init__(
-        self, fun: Callable[..., Any], jac: Any, args: Any, shape: tuple[int, ...], bounds: Any
+        self,
+        fun: Callable[..., Any],
+        jac: Any,
+        args: Any,
+        shape: tuple[int, ...],
+        bounds: Any,
+        rel_step: Any = None,
     ) -> None:
         # SciPy hides jac=True in a cache that is keyed on x alone, and so blind to a new batch.
         if type(fun).__name__ == "MemoizeJac":
@@ -27,6 +35,28 @@ class Objective:
         self.fun, self.jac, self.shape, self._bounds = fun, jac, shape, bounds
         self.args = self._fixed_args = args if isinstance(args, tuple) else (args,)
         self.nfev = self.njev = 0
+        if rel_step is not None and (callable(jac) or jac is True):
+            raise ValueError("finite_diff_rel_step is for finite differences, but there is a jac")
+        self._rel_step = rel_step
+        self._steps: tuple[float, Point] | None = None  # a share of |x|, and the least |x|
+
+    def fit_to_start(self, x: Point, has_batches: bool) -> bool:
+        """Suit any finite differences to the sizes in x, and to noise. True if there is noise.
+
+        Differences become central, as no rate of the user's limits how far their error leads.
+        """
+        if callable(self.jac) or self.jac is True:
+            return has_batches or not np.allclose(self.gradient(x), self.gradient(x), 1e-6, 0, True)
+        share, least = _CENTRAL_STEP, np.where(x == 0, 1.0, np.clip(abs(x), _LEAST_SIZE, 1.0))
+        is_noisy = not has_batches and abs((first := self.value(x)) - self.value(x)) > 0
+        if is_noisy:
+            spread = float(np.std([first, *(self.value(x) for _ in range(8))]))
+            share = min(
+                max((spread / max(abs(first), spread, 1e-300)) ** (1 / 3), share), _WIDEST_STEP
+            )
+        if not self.jac:
+            self.jac, self._steps = "3-point", (share, least) if self._rel_step is None else None
+        return has_batches or (is_noisy and share > 10 * _CENTRAL_STEP)
 
     def use(self, batch: Any) -> None:
         self.args = batch, *self._fixed_args
@@ -52,8 +82,11 @@ class Objective:
         from scipy.optimize._numdiff import approx_derivative
 
         lower, upper = self._bounds
+        steps = self._steps and self._steps[0] * np.maximum(abs(x), self._steps[1])
         with np.errstate(invalid="ignore", divide="ignore"):
-            slope = approx_derivative(self._call, x, self.jac or "2-point", bounds=self._bounds)
+            slope = approx_derivative(
+                self._call, x, self.jac or "2-point", self._rel_step, steps, bounds=self._bounds
+            )
         return np.where(lower == upper, 0.0, slope)
 
     def checked(self, gradient: Any) -> Point:

@@ -16,6 +16,7 @@ from adamite.scipy.objective import Objective, Point
 
 _PYTHON_STEPS = 256
 _COMPILED_SECONDS = 0.02  # between chances to be interrupted
+_MOST_RETREATS = 20  # in a row, from where the function is not finite
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -27,6 +28,7 @@ class Ending(NamedTuple):
 SMALL_GRADIENT = Ending(0, "Converged: no component of the projected gradient exceeds gtol.")
 SMALL_STEP = Ending(0, "Converged: no variable moved by more than xtol.")
 SMALL_CHANGE = Ending(0, "Converged: the function's relative change is within ftol.")
+AT_REST = Ending(0, "Converged: the steps have died away, and no point nearby is lower.")
 OUT_OF_STEPS = Ending(1, "Stopped: maxiter steps were taken.")
 OUT_OF_BATCHES = Ending(2, "Stopped: the stream of batches ended.")
 BAD_VALUE = Ending(3, "Stopped: the function's value is not finite.")
@@ -63,13 +65,16 @@ class Search:
     callback: Callable[["Search"], None] | None
     progress: Callable[["Search"], None] | None
     history: list[tuple[Point, float]] | None
+    own_rates: bool = False
     value: float = np.nan
+    earlier_value: float = np.nan  # from before the last fifth of `maxiter`
     nit: int = 0
     gradient: Point = field(init=False)
     _stride: int = 1
     _moved: bool = False
     _tests_from: int = 0  # after a false alarm, the tests rest until this step
     _rest: int = 1
+    _retreats: int = 0
 
     def run(self) -> Ending:
         self.gradient = np.full_like(self.x, np.nan)
@@ -121,6 +126,10 @@ class Search:
             count = min(count, self._tests_from - self.nit)
         if batches and batches.epoch:
             count = min(count, batches.epoch - self.nit % batches.epoch)
+        if self.own_rates:
+            count = min(count, _PYTHON_STEPS + self.nit // 8)  # its ending needs the value
+        if self.nit <= 0.8 * self.maxiter:
+            self.earlier_value = self.value
         if self.schedule:
             self._fill_rates(count)
 
@@ -128,7 +137,13 @@ class Search:
         ending, before = status if isinstance(status, Ending) else _ENDINGS.get(status), self.value
         moved = self.loop.index > 0
         # These two endings come before the gradient at the new point has been taken.
-        if failure := self._accept_last_good(refresh=ending in (SMALL_STEP, OUT_OF_BATCHES)):
+        failure = self._accept_last_good(refresh=ending in (SMALL_STEP, OUT_OF_BATCHES))
+        self._retreats = self._retreats + 1 if failure else 0
+        if failure and self.own_rates and self._retreats <= _MOST_RETREATS:
+            self.loop.slow_down()
+            self.loop.gradient[:] = self.gradient
+            return None
+        if failure:
             return failure
         if self.progress:
             self.progress(self)
@@ -147,6 +162,9 @@ class Search:
             size = max(abs(before), abs(self.value), 1.0)
             if abs(before - self.value) <= ftol * size:
                 return self._confirmed(SMALL_CHANGE)
+        is_still = abs(before - self.value) <= 1e-13 * abs(self.value) and not self.batches
+        if is_still and self.confirmation.is_strict and self.loop.testing:
+            return self._confirmed(AT_REST)
         if self.batches and self.batches.epoch and self.nit % self.batches.epoch == 0:
             batch = self.objective.args[0]
             self.objective.use(self.batches.data)
@@ -164,7 +182,9 @@ class Search:
         if ending is SMALL_GRADIENT:
             holds = check.small_gradient(self.x, self._is_flat)
         else:
-            holds = check.small_step(self.x) if ending is SMALL_STEP else check.small_change(self.x)
+            holds = (
+                check.small_change(self.x) if ending is SMALL_CHANGE else check.small_step(self.x)
+            )
         if not holds:
             self._tests_from, self._rest = self.nit + self._rest, self._rest + 1 + self._rest // 4
         return ending if holds else None

@@ -23,25 +23,35 @@ from adamite.torch.family import (
     RMSprop,
     SparseAdam,
 )
+from adamite.torch.muon_groups import muon_groups
+from adamite.torch.relatives import AdEMAMix, Muon, Prodigy, ScheduleFreeAdamW
+
+AdamWScheduleFree = ScheduleFreeAdamW  # its name in the package schedulefree
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "Adopt",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "RuleOptimizer",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "beta_from_half_life",
     "lr_scheduler",
+    "muon_groups",
     "swa_utils",
 ]
 __all__ += sorted(set(torch.optim.__all__) - set(__all__))

@@ -13,9 +13,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from adamite.core import buckets, options
 from adamite.core.convert import convert, portable
-from adamite.core.groups import Member, Roster
+from adamite.core.groups import Group, Member, Roster
 from adamite.core.mixin import OptimizerMixin
 from adamite.core.plan import Plan
+from adamite.core.state import Entry
 from adamite.core.stepper import Stepper
 from adamite.torch import absent, checkpoint, partitions, sharded, sparse_weights
 from adamite.torch.backward import StepInBackward
@@ -83,15 +84,23 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
                 options.check_agreement([self.param_groups[0], group])
             param_group.update(own)
         super().add_param_group(param_group)
-        if self._in_backward:
-            try:
+        try:
+            self._check_group(param_group)
+            if self._in_backward:
                 self._in_backward.attach(self)
-            except Exception:
-                self.param_groups.pop()
-                raise
+        except Exception:
+            self.param_groups.pop()
+            raise
         self._rates.separate(param_group, self.param_groups[:-1])
         if sharded.several_ranks():
             self._given.append(list(map(id, param_group["params"])))
+
+    def _check_group(self, group: Group) -> None:
+        """Refuse the group that has just been added."""
+
+    def _as_our_entry(self, entry: Entry, parameter: Tensor, group: Group) -> Entry:
+        """A parameter's saved state, which may be another package's."""
+        return entry
 
     def _new_plan(self) -> Plan:
         plan = super()._new_plan()
@@ -173,6 +182,8 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
                 raise RuntimeError(
                     f"cannot capture step() in a CUDA graph: group {index} is not capturable=True"
                 )
+            if (rule := options.rule_of(group, self.rule)).shared:
+                raise RuntimeError(f"a CUDA graph would not advance {rule.__name__}'s own scalars")
             if parameter.grad is None:
                 continue
             if not parameter.is_cuda:
@@ -262,7 +273,7 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
                 state_dict = replaced
         with self._stepper.lock:
             self._update_groups()
-            checkpoint.load(self, state_dict)
+            checkpoint.load(self, state_dict, self._as_our_entry)
             self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)

@@ -1,6 +1,6 @@
 """Loads a state dict: all of it is checked and copied before any of it is taken."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from copy import deepcopy
 from functools import cache, partial
 from inspect import signature
@@ -26,7 +26,11 @@ def is_distributed() -> bool:
 
 
 @torch.no_grad()
-def load(optimizer: OptimizerMixin, state_dict: Mapping[str, Any]) -> None:
+def load(
+    optimizer: OptimizerMixin,
+    state_dict: Mapping[str, Any],
+    as_ours: Callable[[Entry, Tensor, Group], Entry],
+) -> None:
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(
@@ -54,7 +58,9 @@ def load(optimizer: OptimizerMixin, state_dict: Mapping[str, Any]) -> None:
             elif saved[row]:
                 saved[row] = _cleaned(saved[row])
     rows = [row for row, entry in saved.items() if entry]
-    loader.take(rows, [saved[row] for row in rows], _copied)
+    owners = [groups[index] for index in roster.group_of.tolist()]
+    entries = [as_ours(saved[row], roster.parameters[row], owners[row]) for row in rows]
+    loader.take(rows, entries, _copied)
     state, known = loader.state(), set(ids.values()).union(*(g["params"] for g in saved_groups))
     state.update({key: value for key, value in saved_state.items() if key not in known})
 

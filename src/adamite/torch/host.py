@@ -294,9 +294,11 @@ class TorchHost(TorchOps, Host):
         on_triton = self._wants_triton(local, settings)
         if settings.portable or not (local.is_cpu or on_triton):
             return "portable"
+        if (stages := stages_of(program, True)).has_matrices:
+            return "portable"
         if is_intercepted():
             return "whole"  # so that the kernels take over again afterwards
-        if (distributed or on_triton) and stages_of(program, True).lines:
+        if (distributed or on_triton) and stages.lines:
             return "portable"  # only its lines are tensors, which ranks can pool
         if not on_triton:
             return "cpu"
@@ -330,6 +332,9 @@ class TorchHost(TorchOps, Host):
             return False
         return not sharded.is_distributed(parameter) or sharded.keeps_blocks_whole(parameter)
 
+    def can_sample(self, parameter: Array) -> bool:
+        return not (is_opaque(parameter) or sharded.is_distributed(parameter))
+
     def check_placement(
         self, x: Array, parameter: Array, name: str, line: Operand | None = None
     ) -> None:
@@ -340,12 +345,10 @@ class TorchHost(TorchOps, Host):
         if not has_storage(sharded.local(x)) and has_storage(sharded.local(parameter)):
             raise TypeError(f"{name} is a {type(x).__name__} on {x.device}, not a plain tensor")
 
-    def shards(self, parameters: Sequence[Array]) -> Shards | None:
-        return (
-            sharded.Ranks(parameters)
-            if sharded.dtensor_type() in set(map(type, parameters))
-            else None
-        )
+    def shards(self, parameters: Sequence[Array], all_differ: bool) -> Shards | None:
+        if sharded.dtensor_type() in set(map(type, parameters)):
+            return sharded.Ranks(parameters)
+        return sharded.World(parameters) if all_differ and sharded.several_ranks() else None
 
 
 HOST = TorchHost()

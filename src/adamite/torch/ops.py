@@ -1,6 +1,6 @@
 """`Ops` on torch tensors, for the portable engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from math import prod
@@ -16,7 +16,7 @@ from adamite.ops import Array
 from adamite.spec import Dims
 from adamite.torch import transfers
 from adamite.torch.internals import is_traced
-from adamite.torch.sharded import local
+from adamite.torch.sharded import is_distributed, local, on_whole
 
 _REAL = {torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"}
 
@@ -35,6 +35,17 @@ def _dtype(name: str, like: Tensor) -> torch.dtype:
     return (
         widest(like) if name == "float64" and like.dtype != torch.float64 else getattr(torch, name)
     )
+
+
+@cache
+def _multiplies_bfloat16(device: str) -> bool:
+    """Whether the hardware does. Emulation is many times slower than float32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device == "cpu":
+        has: Any = getattr(torch.cpu, "get_capabilities", dict)()
+        return any(has.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return device == "xpu"
 
 
 class TorchOps(MutableOps):
@@ -158,6 +169,16 @@ class TorchOps(MutableOps):
 
     def beside(self, x: Array, like: Array) -> Array:
         return self.cast(self.to_device(x, like), "float64")
+
+    def dtype_for_products(self, x: Array) -> str:
+        is_fast = x.dtype == torch.float32 and _multiplies_bfloat16(x.device.type)
+        return "bfloat16" if is_fast else self.dtype(x)
+
+    def add_product(self, a: float, x: Array, b: float, left: Array, right: Array) -> Array:
+        return torch.baddbmm(x, left, right, beta=a, alpha=b)
+
+    def on_whole(self, function: Callable[[Array], Array], x: Array, parameter: Array) -> Array:
+        return on_whole(function, x, parameter) if is_distributed(parameter) else function(x)
 
     def recording(self, on: bool) -> AbstractContextManager[Any]:
         return torch.set_grad_enabled(on)

@@ -81,7 +81,12 @@ def _cutter(parameters: Sequence[Any], given: set[int] | None) -> str | None:
 def check(plan: Plan, built_by: str | None, given: set[int] | None) -> None:
     """Refuse reductions that would cover only a part. `given` has the ids of the user's tensors."""
     overall = any(stages.overall for stages in plan.stages)
-    by_tensor = any(stages.totals or stages.lines for stages in plan.stages)
+    by_tensor = any(stages.totals or stages.needs_shape for stages in plan.stages)
+    if plan.pools_ranks and sharded.several_ranks():
+        # Prodigy takes a ratio of two sums, so it does not matter if some ranks are replicas.
+        if plan.clips and not any(map(sharded.is_distributed, plan.parameters)):
+            refuse("fsdp_in_use")
+        overall = False
     if not (overall or by_tensor):
         return
     wrapper, several = built_by or calling_wrapper(), sharded.several_ranks()
@@ -92,7 +97,7 @@ def check(plan: Plan, built_by: str | None, given: set[int] | None) -> None:
         refuse(cutter, plan.clips)
     if by_tensor and (cutter := cutter if wrapper in (None, *_KEEP_TENSORS_WHOLE) else wrapper):
         raise ValueError(
-            "a rule that takes a tensor's norm or mean, as Lamb, Adafactor and cautious steps do, "
+            "a rule that needs a whole tensor, as Lamb, Adafactor, Muon and cautious steps do, "
             f"cannot work under {cutter}, which shows this optimizer flat or partial tensors. "
             "Shard with FSDP2"
         )

@@ -1,7 +1,7 @@
 """DTensors, as FSDP2 and tensor parallelism make them. Each rank steps its own shard."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -66,6 +66,17 @@ def to_dtensor(shard: Tensor, parameter: Any, line: Operand | None = None) -> Te
         spec = type(spec)(spec.mesh, _placements(parameter, line))
     # DTensor.from_local would move offloaded state back to the mesh's device.
     return dtensor_type()(shard, replace(spec, tensor_meta=meta), requires_grad=False)
+
+
+def on_whole(function: Callable[[Tensor], Tensor], shard: Tensor, parameter: Any) -> Tensor:
+    """Each rank gathers the whole, and keeps its own part of the result."""
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh = parameter.device_mesh
+    whole: Any = to_dtensor(shard.to(mesh.device_type).contiguous(), parameter)
+    result = function(whole.full_tensor())
+    placed = distribute_tensor(result, mesh, parameter.placements, src_data_rank=None)
+    return placed.to_local().to(shard.device)
 
 
 def keeps_blocks_whole(parameter: Any) -> bool:
@@ -137,3 +148,19 @@ class Ranks:
     def _is_cut(self, line: Line, group: str) -> bool:
         along = reduced_dims(line.reduction.over, self._parameters[line.row].dim(), False)
         return self._cuts[line.row].get(group) in along
+
+
+class World:
+    """Pools a stage's sums over all ranks, whose plain tensors are parts of one model."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self.rows: list[int] = []
+        on_gpu = "nccl" in dist.get_backend() and torch.cuda.is_available()
+        self.like = torch.empty(0, device="cuda" if on_gpu else "cpu")
+        self.weights = self.like.new_ones(len(parameters), dtype=torch.float64)
+
+    def all_reduce(
+        self, is_max: bool, vectors: Sequence[Tensor], lines: Sequence[Line]
+    ) -> list[Tensor]:
+        dist.all_reduce(vectors[0], dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM)
+        return list(vectors)

@@ -177,9 +177,8 @@ def _compare(host: Host, program: Program, device: torch.device) -> None:
         raise ArithmeticError("it disagrees with the portable engine on the norm or the scale")
 
     for (what, ours), (_, wanted) in zip(tried.values(), expected.values(), strict=True):
-        agrees = np.isclose(
-            ours.numpy(), wanted.numpy(), _TOLERANCE, 1e-6 * float(wanted.abs().max()), True
-        )
+        size = float(wanted.nan_to_num().abs().max())
+        agrees = np.isclose(ours.numpy(), wanted.numpy(), _TOLERANCE, 1e-6 * size, True)
         if agrees.mean() < 1 - _OUTLIERS:
             raise ArithmeticError(f"it disagrees with the portable engine on {what}")
     for case, memory in zip(_CASES, tried.memory, strict=True):

@@ -118,7 +118,8 @@ class CpuEngine(Engine):
     ) -> Binding:
         assert view is not None
         program, view = _variant(task.program, view.dtype, False), view.permuted(task.order)
-        if task.contiguous and view.contiguous and not kernels.stages(program).lines:
+        is_flat = task.contiguous and view.contiguous and not program.sampled
+        if is_flat and not kernels.stages(program).lines:
             self._use(rows, program, None)
         elif not kernels.stages(program).lines:
             self._use(

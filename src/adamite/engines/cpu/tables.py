@@ -49,10 +49,11 @@ A sparse entry covers `run` elements from `key * run`. `sources` locate the entr
 is the index of the operand that says which elements are present, or zero.
 """
 
-OPERAND = struct("itemsize strides length offset count")
+OPERAND = struct("itemsize strides length offset count every")
 """`strides` is zero for a contiguous operand, and `itemsize` too if it has one value a block.
 
-Only a line has a `length`. In borrowed memory it lies at `offset`, and holds any `count`.
+Only a line has a `length`. In borrowed memory it lies at `offset`, and holds any `count`. An
+operand with a value for only `every` so many elements is contiguous, but has `strides` too.
 """
 
 ITEM = struct("row stage first count chunk")

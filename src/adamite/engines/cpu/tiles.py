@@ -35,6 +35,7 @@ _MOST_OPERANDS = 40
 _SCRATCH_BYTES = (_MOST_TILES + 2) * _TILE_BYTES
 _TABLE_BYTES = 8 * _MOST_OPERANDS
 _ENTRIES_AHEAD = 6
+_NAN_BYTE = 0xFF
 _DONE = offset_of(LAYOUT, "done")
 
 
@@ -53,6 +54,7 @@ class Layout:
             raise NotImplementedError(f"a rule may use at most {_MOST_TILES} arrays")
         strided = {o.name: views[o.name] for o in operands if o.name in views and not o.per_block}
         strided = {name: view for name, view in strided.items() if not view.contiguous}
+        strided |= {o.name: views["weight"] for o in operands if o.every > 1}
 
         self._record = np.zeros(1, LAYOUT)
         self.address, self.size = address_of(self._record), prod(shape)
@@ -69,6 +71,7 @@ class Layout:
                     ITEMSIZE[o.dtype] * (not o.per_block),
                     rows.get(o.name, 0),
                     *details.get(o.name, (0, 0, 0)),
+                    o.every,
                 )
                 for o in operands
             ],
@@ -140,7 +143,16 @@ def _transfer(
 ) -> None:
     """Copy elements of a strided array to a tile, or back."""
     shape, strides = pointer(layout.shape, np.int64), pointer(operand.strides, np.int64)
-    last, size = layout.ndim - 1, operand.itemsize
+    last, size, every = layout.ndim - 1, operand.itemsize, operand.every
+    if every > 1:
+        first, beyond = (position + every - 1) // every, (end + every - 1) // every
+        sample, place = tile + (first * every - position) * size, base + first * size
+        if way == FETCH:
+            fill_bytes(tile, _NAN_BYTE, (end - position) * size)
+            _copy_run(sample, every * size, place, size, beyond - first, size)
+        else:
+            _copy_run(place, size, sample, every * size, beyond - first, size)
+        return
     while position < end:
         place, rest = base, position
         for dim in range(last, 0, -1):

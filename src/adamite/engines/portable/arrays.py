@@ -1,7 +1,7 @@
 """What the portable engine needs of a host's arrays, and how NumPy's provide it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
@@ -57,6 +57,14 @@ class ArrayOps(Ops):
 
     def at_most(self, x: Array, limit: Array) -> Array:
         return self.minimum(x, limit)
+
+    def dtype_for_products(self, x: Array) -> str:
+        """The dtype in which the device is fastest to multiply matrices such as `x`."""
+        return self.dtype(x)
+
+    def add_product(self, a: float, x: Array, b: float, left: Array, right: Array) -> Array:
+        """a·x + b·left·right, for stacks of matrices."""
+        return a * x + b * (left @ right)
 
     def flat(self, x: Array, order: Dims) -> Array:
         return self.permute(self.real(x), order).reshape(-1)
@@ -115,6 +123,10 @@ class MutableOps(ArrayOps):
             dense["present"] = self.table(shape, values, "uint8")
             dense["present"][where] = 1
         return dense
+
+    def on_whole(self, function: Callable[[Array], Array], x: Array, parameter: Array) -> Array:
+        """This process's part of a function of a whole array, which is sharded like `parameter`."""
+        return function(x)
 
     def recording(self, on: bool) -> AbstractContextManager[Any]:
         """In which operations are, or are not, differentiable."""

@@ -1,7 +1,7 @@
 """Cuts tensors into batches of about a chunk: small ones packed together, large ones in slabs."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
@@ -41,6 +41,10 @@ class Whole(Frame, StoredBatch):
     _xp: MutableOps
     places = slice(0, 1)
     where: tuple[Array, ...] | None = None
+    parameter: Array = None  # which may be one process's part of a larger one
+
+    def _on_whole(self, function: Callable[[Array], Array], x: Array) -> Array:
+        return self._xp.on_whole(function, x, self.parameter)
 
     def load(self, arrays: Arrays, operand: Operand) -> Array:
         x = arrays[operand.name][0]
@@ -73,11 +77,10 @@ class Slab(Frame, StoredBatch):
     def views(self, arrays: Arrays, operand: Operand) -> Sequence[Array]:
         xp, (x,), start, stop = self._xp, arrays[operand.name][self.places], self._start, self._stop
         x = xp.real(x) if operand.packed else xp.permute(xp.real(x), self._spec.order)
-        if operand.per_block:
-            start, stop = start // BLOCK, -(-stop // BLOCK)
-        if xp.is_contiguous(x):
-            return [x.reshape(-1)[start:stop]]
-        return [x[box] for box in _boxes(tuple(x.shape), start, stop)]
+        span = operand.span(start, stop)
+        if xp.is_contiguous(x) or x.ndim == 1:
+            return [x.reshape(-1)[span]]
+        return [x[box] for box in _boxes(tuple(x.shape), span.start, span.stop)]
 
     def load(self, arrays: Arrays, operand: Operand) -> Array:
         parts = [x.reshape(-1) for x in self.views(arrays, operand)]
@@ -157,13 +160,28 @@ class Packed(StoredBatch):
         lanes, views = self._windows_of(operand)
         if self._padded and self._specs[0].program.blocked and not operand.per_block:
             self._xp.fill(lanes, np.int64(0))  # another batch's values would set a block's scale
+        if operand.every > 1:
+            self._xp.fill(lanes, np.float32(np.nan))
         self._xp.copy_all(views, self.views(arrays, operand))
-        return lanes if operand.per_block else self._frame.loaded(lanes, operand)
+        return lanes if operand.per_block else self._frame.loaded(lanes, operand._replace(every=1))
 
     def store(self, arrays: Arrays, operand: Operand, value: Array) -> None:
         lanes, views = self._windows_of(operand)
-        self._xp.fill(lanes, value if operand.per_block else self._frame.unloaded(value, operand))
+        if not operand.per_block:
+            value = self._frame.unloaded(value, operand._replace(every=1))
+        self._xp.fill(lanes, value)
         self._xp.copy_all(self.views(arrays, operand), views)
+
+    def on_matrices(self, function: Any, x: Array, *numbers: Array) -> Array:
+        xp, spec, count = self._xp, self._specs[0], len(self._specs)
+        there, back = ((0, *(dim + 1 for dim in x)) for x in (inverse(spec.order), spec.order))
+        rows = x.reshape(count, -1)
+        tensors = xp.permute(rows[:, : spec.size].reshape(count, *spec.ordered_shape), there)
+        results = xp.permute(function(xp, tensors, *numbers), back).reshape(count, -1)
+        if self._padded:
+            found, results = results, xp.table(tuple(rows.shape), x, xp.dtype(x))
+            results[:, : spec.size] = found
+        return results.reshape(x.shape)
 
     def _for_each_block(self, values: Any) -> Array:
         return self._xp.upload(values.repeat(self._counts)[:, None], self._like)
@@ -225,7 +243,7 @@ class Packed(StoredBatch):
 def _layout(shape: Dims, order: Dims, operand: Operand) -> tuple[Dims, Dims]:
     """The shape of an operand's array, and strides that put its elements in order."""
     ordered = operand.shape(permute(shape, order))
-    strides = tuple(prod(ordered[dim + 1 :]) for dim in range(len(ordered)))
+    strides = tuple(operand.every * prod(ordered[dim + 1 :]) for dim in range(len(ordered)))
     return (ordered, strides) if operand.packed else (shape, permute(strides, inverse(order)))
 
 

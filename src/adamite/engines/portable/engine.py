@@ -9,11 +9,11 @@ import numpy as np
 
 from adamite.engines.memory import Binding, Engine, Line, Rows, Tables, Task, View
 from adamite.engines.portable.arrays import MutableOps
-from adamite.engines.portable.batches import Scratch, StoredBatch, Whole, cut
+from adamite.engines.portable.batches import Packed, Scratch, StoredBatch, Whole, cut
 from adamite.engines.portable.cohort import Cohort, Delegates
 from adamite.engines.portable.evaluate import is_number
 from adamite.engines.stages import stages_of
-from adamite.ops import Array
+from adamite.ops import BLOCK, Array
 from adamite.program import Program
 from adamite.spec import StateSpec
 
@@ -117,9 +117,15 @@ class PortableEngine(Engine):
     def _plan(self, rows: Rows, apart: Any) -> Iterator[Cohort]:
         xp, tables, like, delegates = self._xp, self._tables, self._like, self._delegates
         together: dict[tuple[Program, bool, int], Rows] = defaultdict(list)
+        stacks: dict[tuple[StateSpec, int], Rows] = defaultdict(list)
         for row in rows:
             task, program, alike = self._members[row]
-            if self._whole or stages_of(program, True).lines:
+            stages, weight = stages_of(program, True), tables.parameters[row]
+            if stages.has_matrices and not self._whole and xp.real(weight) is weight:
+                spec = StateSpec(program, tuple(weight.shape), task.order)
+                stacks[spec, tables.groups.item(row)].append(row)
+                continue
+            if self._whole or stages.needs_shape:
                 yield self._cohort(task, program, [row], [self._whole_batch(task, program, row)])
                 continue
             group, delegated = (
@@ -129,6 +135,8 @@ class PortableEngine(Engine):
             together[program, delegated, group if delegated or apart[group] else -1].append(row)
 
         scratch = Scratch(xp, like)
+        for (spec, _), some in stacks.items():
+            yield from self._stacked(spec, some, scratch)
         for (program, delegated, _), some in together.items():
             weights = {row: xp.real(tables.parameters[row]) for row in some}
             specs = {
@@ -142,6 +150,20 @@ class PortableEngine(Engine):
             cohort.needs_real_views = any(x is not tables.parameters[k] for k, x in weights.items())
             yield cohort
 
+    def _stacked(self, spec: StateSpec, rows: Rows, scratch: Scratch) -> Iterator[Cohort]:
+        """Matrices of one shape are multiplied together, as many as fill a chunk."""
+        count = max(self._xp.chunk // max(spec.size, BLOCK), 1) if spec.size else 1
+        for some in (rows[k : k + count] for k in range(0, len(rows), count)):
+            task = self._members[some[0]].task
+            batch = (
+                Packed(self._xp, [spec] * len(some), self._like, 0, scratch)
+                if some[1:]
+                else self._whole_batch(task, spec.program, some[0])
+            )
+            cohort = self._cohort(task, spec.program, some, [batch])
+            cohort.needs_real_views = False
+            yield cohort
+
     def _cohort(
         self, task: Task, program: Program, rows: Rows, batches: Sequence[StoredBatch]
     ) -> Cohort:
@@ -150,8 +172,10 @@ class PortableEngine(Engine):
         return cohort
 
     def _whole_batch(self, task: Task, program: Program, row: int) -> Whole:
-        shape = self._xp.real(self._tables.parameters[row]).shape
-        return Whole(self._xp, shape, program.blocked, self._like, task.order, task.paired)
+        shape = self._xp.real(parameter := self._tables.parameters[row]).shape
+        batch = Whole(self._xp, shape, program.blocked, self._like, task.order, task.paired)
+        batch.parameter = parameter
+        return batch
 
     def _sparse_cohort(
         self, row: int, task: Task, arrays: dict[str, Sequence[Array]], gradient: Array
@@ -159,9 +183,9 @@ class PortableEngine(Engine):
         """A lazy step reads only its entries if it can. Any other takes a dense copy."""
         xp, (where, values), (weight,) = self._xp, self._xp.entries(gradient), arrays["weight"]
         program = _taking(task.program, xp.dtype(values))
-        lines = stages_of(program, True).lines
+        shaped = stages_of(program, True).needs_shape
         batches: list[StoredBatch]
-        if task.lazy and not (program.blocked or program.averaged or lines):
+        if task.lazy and not (program.blocked or program.averaged or shaped):
             batches = [batch := Whole(xp, values.shape, False, weight, paired=task.paired)]
             batch.where, arrays["gradient"] = where, [values]
         else:
@@ -170,7 +194,7 @@ class PortableEngine(Engine):
             }
             program = replace(program, masked=task.lazy)
             batches = [self._whole_batch(task, program, row)]
-            if not (self._whole or lines):
+            if not (self._whole or shaped):
                 spec = StateSpec(program, tuple(weight.shape), task.order)
                 batches = [*cut(xp, [spec], weight, Scratch(xp, weight))]
         cohort = self._cohort(task, program, [row], batches)

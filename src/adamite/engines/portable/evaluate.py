@@ -6,7 +6,7 @@ host. So a device needs no float64 for what follows from the hyperparameters.
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,8 +60,8 @@ class Listing:
         for arg in readers.keys() - self._roots:
             readers[arg].last_reads.append(arg)
 
-    def run(self, xp: ArrayOps, read: Callable[[Node], Array]) -> list[Array]:
-        """The value of each root. A number is a NumPy scalar."""
+    def run(self, xp: ArrayOps, read: Callable[[Node], Array], batch: Any = None) -> list[Array]:
+        """The value of each root. A number is a NumPy scalar. `batch` has `on_matrices`."""
         values: dict[int, Array] = {}
         with np.errstate(all="ignore"):
             for node, op, args, last_reads in self._instructions:
@@ -69,6 +69,8 @@ class Listing:
                     values[node.index] = read(node)
                 elif op == "constant":
                     values[node.index] = np.dtype(node.dtype).type(node.detail)
+                elif op == "on_matrices":
+                    values[node.index] = batch.on_matrices(node.detail, *(values[k] for k in args))
                 else:
                     values[node.index] = _operate(xp, op, node.dtype, [values[k] for k in args])
                 for index in last_reads:

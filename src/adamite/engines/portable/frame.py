@@ -1,5 +1,6 @@
 """Moves a tensor's arrays between their own shape and the one that a program computes in."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -89,6 +90,18 @@ class Frame(Batch):
             self._line_shape(operand.over)
         )
 
+    def on_matrices(self, function: Any, x: Array, *numbers: Array) -> Array:
+        def of_one(tensor: Array) -> Array:
+            return function(self._xp, tensor[None], *numbers)[0]
+
+        return self.to_lanes(self._on_whole(of_one, self.from_lanes(x)))
+
+    def _on_whole(self, function: Callable[[Array], Array], x: Array) -> Array:
+        return function(x)
+
+    def _samples(self, x: Array, every: int) -> Array:
+        return x.reshape(-1)[-self._start % every :: every]
+
     def _line_shape(self, over: Any) -> Dims:
         return line_shape(over, self._shape, self._paired, self._line_dims)
 
@@ -96,6 +109,11 @@ class Frame(Batch):
         """A stored array, in the shape and dtype in which programs take it."""
         if operand.per_block:
             return x.reshape((*self._lanes[:-1], 1))
+        if operand.every > 1:
+            xp: Any = self._xp  # only a host with arrays that it can write keeps samples
+            samples, x = x, xp.table(self._shape, self._like, operand.dtype)
+            xp.fill(x, np.float32(np.nan))
+            xp.fill(self._samples(x, operand.every), samples)
         x = self.to_lanes(x, operand.packed)
         if operand.dtype in HALVES:
             x = self._xp.bitcast(x, "int16")
@@ -106,6 +124,7 @@ class Frame(Batch):
         if operand.over:
             return x.reshape(operand.shape(self._shape[: len(self._shape) - self._paired]))
         x = x[..., 0] if operand.per_block else self.from_lanes(x, operand.packed)
+        x = self._samples(x, operand.every) if operand.every > 1 else x
         if operand.dtype in HALVES:
             return self._xp.bitcast(self._xp.cast(x, "int16"), operand.dtype)
         return self._xp.cast(x, operand.dtype)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adamite.engines.portable.arrays import ArrayOps
 from adamite.engines.portable.evaluate import Listing
@@ -25,6 +25,10 @@ class Batch(ABC):
     def line(self, arrays: Arrays, operand: Operand) -> Array:
         """A value for each row or each column, in a shape that broadcasts against its tensor."""
         raise NotImplementedError("only a batch that is one whole tensor has lines")
+
+    @abstractmethod
+    def on_matrices(self, function: Any, x: Array, *numbers: Array) -> Array:
+        """As in `Ops`. Its tensors have to be whole, and of one shape and order."""
 
     @abstractmethod
     def position(self) -> Array: ...
@@ -128,7 +132,8 @@ class StageListing:
             lines = dict(zip(self._line_outputs, self._by_line.run(xp, read_line), strict=True))
             outputs = {name: x for name, x in lines.items() if name in self._stored}
             arrays = {**arrays, **{name: [x] for name, x in lines.items() if name not in outputs}}
-        for result, value in zip(self._results, self._elementwise.run(xp, read), strict=True):
+        values = self._elementwise.run(xp, read, batch)
+        for result, value in zip(self._results, values, strict=True):
             if isinstance(result, str):
                 outputs[result] = value
             else:

@@ -116,7 +116,7 @@ class TritonEngine(Engine):
         self.totals = self.scale.new_zeros(count, tables.total_count or 1)
 
     def place(self, task: Task) -> None:
-        if task.contiguous and not stages_of(task.program, True).lines:
+        if task.contiguous and not stages_of(task.program, True).needs_shape:
             words = np.column_stack([task.sizes, task.addresses]).tolist()
             self._rows.update(
                 (row, (task.program, x)) for row, x in zip(task.rows, words, strict=True)

@@ -7,6 +7,7 @@ gradient, then those of its scalars.
 
 import struct
 from collections.abc import Callable, Iterable
+from math import nan
 from textwrap import indent
 
 from adamite.engines.stages import SCALE, Cell, Reduction, Stages
@@ -123,6 +124,7 @@ def _blocks(graph: Graph, whole: bool) -> list[str]:
     Only a whole, aligned tile can promise wide accesses.
     """
     count, places = TILE // BLOCK if whole else MASKED_BLOCKS, {}
+    sampled: dict[str, str] = {}
     lines = [
         f"block = tl.arange(0, {count})[:, None]",
         f"element = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
@@ -132,6 +134,12 @@ def _blocks(graph: Graph, whole: bool) -> list[str]:
         if operand.per_block:
             lines.append(f"p{k} = {pointer} + (start >> {BLOCK.bit_length() - 1}) + block")
             mask = f", mask=block * {BLOCK} < left"
+        elif operand.every > 1:
+            lines.append(f"p{k} = {pointer} + (start + element) // {operand.every}")
+            lines.append(f"in{k} = ((start + element) % {operand.every} == 0) & (element < left)")
+            places[operand.name] = operand, f"p{k}", f", mask=in{k}"
+            sampled[operand.name] = f"in{k}"
+            continue
         else:
             pointer = f"tl.multiple_of({pointer}, 16)" if whole else pointer
             lines.append(f"p{k} = {pointer} + start + element")
@@ -144,7 +152,10 @@ def _blocks(graph: Graph, whole: bool) -> list[str]:
         if node.op == "inside":
             return "element >= 0" if whole else "element < left"
         _, pointer, mask = places[node.detail]
-        return f"tl.load({pointer}{mask}{mask and ', other=0'}).to(tl.{node.dtype})"
+        value = f"tl.load({pointer}{mask}{mask and ', other=0'}).to(tl.{node.dtype})"
+        if node.detail in sampled:
+            return f"tl.where({sampled[node.detail]}, {value}, {_constant(nan, node.dtype)})"
+        return value
 
     lines += _assignments((n for n in _nodes(graph) if n.varies != Varies.BY_CALL), read)
     if any(operand.per_block and operand.name in graph.outputs for operand in graph.operands):
