@@ -111,7 +111,8 @@ def in_jax(shapes, tx, step=None, dtype=torch.float32):
     # Donated buffers pair with results in order, so any other order here costs copies.
     step = jax.jit(lambda p, s, g: inner(g, s, p), donate_argnums=(0, 1))
     parameters = [jnp.array(_as_numpy(torch.randn(shape, dtype=dtype))) for shape in shapes]
-    carried, gradients = [parameters, tx.init(parameters)], []
+    # optax's Prodigy keeps the very arrays that it is given, which could not be donated twice.
+    carried, gradients = [parameters, jax.tree.map(jnp.copy, tx.init(parameters))], []
 
     def before():
         gradients.extend(jnp.array(_as_numpy(g)) for g in _gradients(tuple(shapes), dtype))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from claims import images, small, words
+from claims import images, small, tuning, words
 
 EXPERIMENTS = [
     small.bias_correction,
@@ -19,6 +19,8 @@ EXPERIMENTS = [
     images.paper_comparison,
     images.generalisation,
     images.sensitivity,
+    tuning.no_tuning,
+    tuning.fewer_steps,
 ]
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 

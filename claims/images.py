@@ -73,6 +73,16 @@ def generalisation(figure):
         "SGD, Nesterov": (*RIVALS["SGD, Nesterov"], half_decades(-2, -0.5)),
         "Adam": ("Adam", {}, half_decades(-3.5, -2)),
         "AdamW": ("AdamW", {"weight_decay": 0.1}, half_decades(-3.5, -2)),
+        "AdamW, cautious": (
+            "AdamW",
+            {"weight_decay": 0.1, "cautious": True},
+            half_decades(-3.5, -2),
+        ),
+        "AdamW, cautious decay": (
+            "AdamW",
+            {"weight_decay": 0.1, "cautious_decay": True},
+            half_decades(-3.5, -2),
+        ),
         "AdamW, averaged": (
             "AdamW",
             {"weight_decay": 0.1, "ema_decay": 0.995},

@@ -21,6 +21,6 @@ def best_rate(label, run, rates, score=lambda curve: curve[-1]):
         results = [run(float(rate)) for rate in tqdm(rates, label, leave=False)]
     scores = np.nan_to_num([score(result) for result in results], nan=np.inf)
     best = int(scores.argmin())
-    edge = " (at the edge of the search)" * (best in (0, len(rates) - 1))
+    edge = " (at the edge of the search)" * (len(rates) > 1 and best in (0, len(rates) - 1))
     print(f"{label}: {scores[best]:.4g} at lr {rates[best]:.2g}{edge}", flush=True)
     return rates[best], results[best]

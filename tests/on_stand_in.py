@@ -86,6 +86,31 @@ def test_clipping_and_skipping_stay_on_the_device(name, options):
     ]
 
 
+@each(
+    [
+        ("Prodigy", {"lr": 1.0, "d0": 0.01, "slice_p": 3}),
+        ("ScheduleFreeAdamW", {}),
+        ("AdEMAMix", {"beta3_warmup": 20}),
+    ]
+)
+@pytest.mark.parametrize("clipping", [{}, {"max_grad_norm": 1.0}], ids=str)
+def test_shared_scalars_stay_on_the_device(name, options, clipping):
+    ours, cpu = _beside(TorchRun, name, options | clipping, bad_step=2 if clipping else None)
+    assert relative_error(_flat(ours), _flat(cpu)) < 2e-5
+
+
+def test_muon_never_waits():
+    runs = [
+        make("Muon", [torch.zeros(s) for s in SHAPES[:3]], max_grad_norm=1.0)
+        for make in (DeviceRun, TorchRun)
+    ]
+    for grads in zip(*(noise(shape, 3) for shape in SHAPES[:3]), strict=True):
+        with mock.patch("adamite.torch.ops._multiplies_bfloat16", return_value=False):
+            for run in runs:
+                run.step(*grads)
+    assert relative_error(*map(_flat, runs)) < 1e-4
+
+
 @pytest.mark.parametrize("beta2", [0.999, 0.99999])
 def test_counts_on_the_device_give_exact_bias_corrections(beta2):
     run = DeviceRun("Adam", [torch.zeros(1)], lr=1.0, betas=(0.9, beta2), skip_nonfinite=True)

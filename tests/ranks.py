@@ -31,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from adamite.engines.cpu.engine import CpuEngine
-from adamite.torch import SGD, Adafactor, AdamW, Lamb
+from adamite.torch import SGD, Adafactor, AdamW, Lamb, Muon, Prodigy, ScheduleFreeAdamW, muon_groups
 from adamite.torch.host import HOST
 
 FOLDER, RANK, WORLD = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
@@ -337,6 +337,54 @@ def adafactor_reduces_across_shards():
             parallelize_module(network(torch.float64), mesh, plan),
         ):
             assert_close(train(model, ours(model.parameters()), split=False), expected)
+
+
+def relatives_cover_all_shards():
+    mesh, plan = init_device_mesh("cpu", (WORLD,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    makers = [
+        lambda model: Prodigy(model.parameters(), d0=1e-3, max_grad_norm=0.5),
+        lambda model: ScheduleFreeAdamW(model.parameters(), **OPTIONS),
+        lambda model: Muon(muon_groups(model, output=(), eps=1e-3), 0.01, max_grad_norm=0.5),
+    ]
+    for make in makers:
+        results = []
+        for place in (lambda x: x, sharded, lambda x: parallelize_module(x, mesh, plan)):
+            opt = make(model := place(network(torch.float64)))
+            train(model, opt, range(3), split=False)
+            getattr(opt, "eval", list)()
+            middle = weights(model)
+            getattr(opt, "train", list)()
+            results.append([middle, train(model, opt, range(3, 5), split=False)])
+        assert_close(results[1:], results[:1] * 2)
+
+
+def relatives_resume_on_shards():
+    makers = {
+        "prodigy": lambda model: Prodigy(model.parameters(), d0=1e-3, slice_p=11, state_bits=8),
+        "free": lambda model: ScheduleFreeAdamW(model.parameters(), state_bits=8),
+        "muon": lambda model: Muon(muon_groups(model), state_bits=8),
+    }
+    for name, make in makers.items():
+        models = [sharded(network(torch.bfloat16)) for _ in range(2)]
+        opts, folder = [*map(make, models)], FOLDER / f"{name}-{WORLD}"
+        train(models[0], opts[0], range(2))
+        saved, empty = (
+            dict(zip("mo", get_state_dict(*x), strict=True)) for x in zip(models, opts, strict=True)
+        )
+        dcp.save(saved, checkpoint_id=folder)
+        dcp.load(empty, checkpoint_id=folder)
+        set_state_dict(models[1], opts[1], model_state_dict=empty["m"], optim_state_dict=empty["o"])
+        assert_same(*(train(*x, range(2, 4)) for x in zip(models, opts, strict=True)))
+
+
+def prodigy_sums_over_fsdp1():
+    plain = network(torch.float64)
+    model = FullyShardedDataParallel(network(torch.float64), device_id=torch.device("cpu"))
+    opts = [Prodigy(each.parameters()) for each in (plain, model)]
+    for each, opt in zip((plain, model), opts, strict=True):
+        train(each, opt, [0] * 10, split=False)
+    assert opts[1].found_lr == pytest.approx(opts[0].found_lr, rel=1e-6)
+    assert opts[1].found_lr > 2e-6
 
 
 def a_stage_takes_one_all_reduce():

@@ -35,6 +35,7 @@ SCENARIOS = [
     "a_stock_checkpoint_loads",
     "a_version_1_checkpoint_loads",
 ]
+RELATIVES = ["relatives_cover_all_shards", "relatives_resume_on_shards", "prodigy_sums_over_fsdp1"]
 
 
 def launch(folder, world, scenarios):
@@ -62,7 +63,7 @@ def run(folder, world, scenarios):
 
 def test_two_ranks_then_three_then_two(tmp_path):
     run(tmp_path, 2, [*SCENARIOS, "save", "resume"])
-    run(tmp_path, 3, ["resume", *SCENARIOS, "save", "resume"])
+    run(tmp_path, 3, ["resume", *SCENARIOS, "save", "resume", *RELATIVES])
     run(
         tmp_path, 2, ["resume", "public_attributes", "ddp", "fsdp", "partial_gradients_are_reduced"]
     )

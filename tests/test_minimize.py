@@ -49,6 +49,7 @@ def test_the_path_is_torchs(name, options, jac):
     exact = Oracle(name, [torch.zeros(3).double()], **options)
     for _ in range(40):
         exact.step(torch.from_numpy(slope(exact.params[0].numpy())))
+    options = options | ({"lr": 1e-3} if name == "Adam" else {})  # the others have their default
     result = minimize(bowl, np.zeros(3), jac=jac, rule=name, maxiter=40, **options)
     assert_allclose(result.x, exact.params[0], rtol=1e-7 if name == "NAdam" else 1e-12)
     assert (result.success, result.status, result.nit) == (False, 1, 40)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from adamite.engines.cpu.engine import CpuEngine
-from adamite.torch import AdamW
+from adamite.torch import AdamW, ScheduleFreeAdamW
 
 OPTIONS = {"lr": 0.01, "eps": 1e-4}
 OURS = {"state_bits": 8, "ema_decay": 0.9, "max_grad_norm": 0.5}
@@ -178,3 +178,16 @@ def test_loading_through_lightnings_wrapper_reaches_the_optimizer():
     source.step(torch.ones(2))
     LightningOptimizer(target.opt).load_state_dict(source.save())
     assert (target.state()["step"], target.opt.param_groups[0]["lr"]) == (1, 0.5)
+
+
+def test_trainer_saves_schedule_frees_average_and_resumes_exactly(tmp_path):
+    final = with_trainer(tmp_path, ScheduleFreeAdamW, {})
+    assert_same(with_trainer(tmp_path, ScheduleFreeAdamW, {}, resume=True), final)
+    for step in (3, 6):
+        folder = tmp_path / f"checkpoint-{step}"
+        model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+        state = torch.load(folder / "optimizer.pt")["state"][0]
+        average = (state["y"] - 0.1 * state["z"]) / 0.9
+        assert_close(model.transformer.wte.weight, average, rtol=0, atol=1e-7)
+        assert (average - state["y"]).abs().max() > 1e-4
+    assert_same([*model.parameters()], final)

@@ -42,10 +42,11 @@ def _run(name="Adam", dtype=torch.float32, gradient=None, **options):
     return weights.cpu(), said, on_kernels
 
 
-@each(ONE_OF_EACH)
+@each([*ONE_OF_EACH, ("Prodigy", {"slice_p": 3}), ("ScheduleFreeAdamW", {}), ("AdEMAMix", {})])
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, 8)], ids=str)
 def test_right_kernels_pass(name, options, dtype, bits):
-    options = options | {"state_bits": bits, "max_grad_norm": 1.0, "ema_decay": 0.5}
+    options = options | {"state_bits": bits, "max_grad_norm": 1.0}
+    options |= {} if name == "ScheduleFreeAdamW" else {"ema_decay": 0.5}
     assert _run(name, dtype, **options)[1:] == ([], True)
 
 

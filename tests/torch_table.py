@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +29,9 @@ def check_configuration(info, ours, options):
                 p.grad = (
                     gradient.relu().to_sparse() if info.only_supports_sparse_grads else gradient
                 )
-            opt.step()
+            # torch's Muon would round its products to bfloat16 even here.
+            with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+                opt.step()
         results.append(params)
     # torch computes in float32 with the table's tensor hyperparameters.
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
@@ -40,6 +43,10 @@ def check_error(ours, case):
     if case.error_regex == "Adafactor does not support complex parameters":
         with pytest.raises(TypeError, match="complex matrix"):
             ours(params, **given.kwargs).step()
+        return
+    if case.error_regex == "Muon does not support complex parameters":
+        with pytest.raises(ValueError, match=case.error_regex):  # at once, and not at the step
+            ours(params, **given.kwargs)
         return
     if any(words in case.error_regex for words in ACCEPTED):
         ours(params, **given.kwargs).step()

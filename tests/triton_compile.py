@@ -44,6 +44,7 @@ OTHERS = [
     program(rules.Adam(), "bfloat16", 4),
     program(rules.Adafactor()),
     program(rules.Lamb(cautious=True), decay="own", clips=True),
+    program(rules.Prodigy(momentum=True, slice_p=11), bits=8),
     program(rules.Lion(), "bfloat16", 8),
     program(rules.RMSprop(centered=True, momentum=True), bits=8, decay="coupled"),
     program(rules.SGD(momentum=True, nesterov=True)),
@@ -83,7 +84,7 @@ def check(each, target):
     if target.backend == "hip":
         assert re.search("(global|buffer)_load_dwordx", asm["amdgcn"]), each
         return asm
-    sizes = [ITEMSIZE[operand.dtype] for operand in each.operands if not operand.per_block]
+    sizes = [ITEMSIZE[o.dtype] for o in each.operands if not o.per_block and o.every == 1]
     assert wide_bytes(asm["ptx"], "ld") >= A_THREAD * sum(sizes), each
     assert wide_bytes(asm["ptx"], "st") >= A_THREAD * sum(sizes[1:]), each
     assert not re.search(r"(sqrt|div)\.(approx|full)\S*\.f32", asm["ptx"]), each

@@ -22,6 +22,9 @@ _RULES: dict[str, dict[str, Any]] = {
     "Adagrad": {},
     "RMSprop": {"momentum": 0.9},
     "SGD": {"momentum": 0.9},
+    "AdEMAMix": {},
+    "ScheduleFreeAdamW": {},
+    "Prodigy": {"d0": 1.0, "slice_p": 11},
 }
 _FORMATS = ("float32", 16), ("float32", 8), ("bfloat16", None), ("float16", None), ("bfloat16", 8)
 

@@ -12,6 +12,7 @@ from adamite.engines.portable.frame import Frame
 from adamite.formats.base import Format, decode_slots, encode_slots
 from adamite.formats.floats import Floats
 from adamite.formats.half import resized
+from adamite.formats.noise import NEAREST
 from adamite.ops import BLOCK, ITEMSIZE, Array, Operand, Slot
 from adamite.program import Program, noise_at
 from adamite.spec import Dims, StateSpec
@@ -130,8 +131,9 @@ def _encoded(found: FoundState, slots: Mapping[Slot, Format], step: Array) -> di
     new = {o.name: _allocated(found, o, found.order, zeroed=True) for o in operands}
     targets = {o.name: _flat(found, new[o.name], o) for o in operands}
     for start, length, frame, values in _decoded(found):
-        position = frame.position()
-        noise = noise_at(host, position, host.scalar(step, parameter, on_device=True))
+        noise = NEAREST
+        if any(format.stochastic for format in slots.values()):
+            noise = noise_at(host, frame.position(), host.scalar(step, parameter, on_device=True))
         with np.errstate(all="ignore"):
             stored = encode_slots(host, slots, values, noise)
         for operand in operands:

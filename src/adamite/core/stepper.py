@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from adamite.core import forks
 from adamite.core.groups import Group
 from adamite.core.host import Host
@@ -112,12 +114,14 @@ class Stepper:
             new = {}
             for column, (name, initial) in enumerate(rule.shared.items(), 1 + plan.clips):
                 value, old = plan.report(column, row), groups[index].get(name, initial)
-                if not isinstance(value, float):
-                    value = (
-                        value + 0
-                        if skipped is False
-                        else self.host.where(self.host.to_device(skipped, value), old, value)
-                    )
-                new[name] = value
+                new[name] = self._unless_skipped(skipped, value, old)
             for each in [index] if apart else chosen:
                 groups[each].update(new)
+
+    def _unless_skipped(self, skipped: Array, value: Array, old: Array) -> Array:
+        """It copies a value that is on a device, as the engine will write there again."""
+        host, is_number = self.host, isinstance(value, float)
+        if skipped is False:
+            return value if is_number else value + 0
+        value = host.upload(np.float64(value), skipped) if is_number else value
+        return host.where(host.to_device(skipped, value), old, value)

@@ -63,11 +63,13 @@ class Confirmation:
         found = self._search(x)
         gained = self._value(self._start) - found.value
         allowed = _PROGRESS**2 * gained if self._own_gtol else 2 * self.gtol * found.distance.sum()
+        is_near = bool((found.distance <= _NEAR / 2 * _sizes(x)).all())
         if self.is_strict:
+            # In a narrow valley a search does not get far. So nearness counts only if the value is
+            # on its way to zero, where no gain is ever a small share of it.
+            is_near &= found.gain >= abs(found.value) / 2
             allowed = min(allowed, _PROGRESS**3 * abs(found.value))
-        return found.gain <= max(allowed, 0) or bool(
-            (found.distance <= _NEAR / 2 * _sizes(x)).all()
-        )
+        return found.gain <= max(allowed, 0) or is_near
 
     def small_step(self, x: Point) -> bool:
         found = self._search(x)
@@ -118,7 +120,7 @@ class Confirmation:
             rises = np.array([tried(point) for point in nudged]) - value
             unit = float(abs(rises[np.isfinite(rises)]).max(initial=0)) or 1.0
             begin = best if lowest < value or self._objective.gradient(x).all() else nudged[0]
-            options = {"maxiter": _SEARCH_STEPS, "ftol": 1e-12, "gtol": 0}
+            options = {"maxiter": _SEARCH_STEPS, "ftol": 0 if self.is_strict else 1e-12, "gtol": 0}
             minimize(scaled, begin, jac=True, bounds=Bounds(*box), options=options)
         gain = value - lowest if value - lowest > _ROUNDING * abs(value) else 0.0
         return _Found(value, gain, abs(best - x))

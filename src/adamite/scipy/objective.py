@@ -10,7 +10,7 @@ Point = NDArray[np.float64]
 
 _DIFFERENCES = ("2-point", "3-point", "cs")
 _CENTRAL_STEP, _WIDEST_STEP = 2.0 ** (-52 / 3), 0.1  # as shares of a variable's size
-_LEAST_SIZE = 1e-4
+_LEAST_SIZE, _MOST_SHRINKAGE = 1e-4, 1e-3  # of the size that a variable counts as having
 
 
 class Objective:
@@ -54,6 +54,8 @@ class Objective:
             share = min(
                 max((spread / max(abs(first), spread, 1e-300)) ** (1 / 3), share), _WIDEST_STEP
             )
+        else:
+            least *= _MOST_SHRINKAGE
         if not self.jac:
             self.jac, self._steps = "3-point", (share, least) if self._rel_step is None else None
         return has_batches or (is_noisy and share > 10 * _CENTRAL_STEP)
@@ -82,7 +84,8 @@ class Objective:
         from scipy.optimize._numdiff import approx_derivative
 
         lower, upper = self._bounds
-        steps = self._steps and self._steps[0] * np.maximum(abs(x), self._steps[1])
+        sizes = np.where(x == 0, 1.0, abs(x))
+        steps = self._steps and self._steps[0] * np.maximum(sizes, self._steps[1])
         with np.errstate(invalid="ignore", divide="ignore"):
             slope = approx_derivative(
                 self._call, x, self.jac or "2-point", self._rel_step, steps, bounds=self._bounds
