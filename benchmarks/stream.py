@@ -11,7 +11,7 @@ from benchmarks.timing import Contender
 
 
 @numba.njit(nogil=True)
-def _stream(gradient, a, b, c):
+def _stream(gradient, a, b, c, d):
     for i in range(len(gradient)):
         g = gradient[i]
         a[i] += g
@@ -19,6 +19,8 @@ def _stream(gradient, a, b, c):
             b[i] += g
         if c is not None:
             c[i] += g
+        if d is not None:
+            d[i] += g
 
 
 @numba.njit(nogil=True, fastmath=True)
@@ -35,7 +37,7 @@ def _read(gradient, a, b, c):
 
 def _both(part, read_first):
     if read_first:
-        _read(*(x if k < read_first else None for k, x in enumerate(part)))
+        _read(*(x if k < read_first else None for k, x in enumerate(part[:4])))
     _stream(*part)
 
 
@@ -48,7 +50,7 @@ def stream(shapes, written=3, read_first=0):
     size = sum(map(prod, shapes)) // threads
     pool = ThreadPoolExecutor(threads)
     parts = [
-        [np.ones(size, np.float32) if k <= written else None for k in range(4)]
+        [np.ones(size, np.float32) if k <= written else None for k in range(5)]
         for _ in range(threads)
     ]
 

@@ -100,10 +100,11 @@ def fewer_steps(figure, steps=1500):
     goal = None
     for label, make in rivals.items():
         run = partial(_train, problems.from_scratch, steps, make, _level)
-        rate, curve = best_rate(label, run, half_decades(-2.5, -1.5), _last_loss)
+        lowest = -3 if label == "AdEMAMix" else -2.5  # its slow average lengthens the steps
+        rate, curve = best_rate(label, run, half_decades(lowest, -1.5), _last_loss)
         goal = goal or _last_loss(curve)
-        lowest = np.minimum.accumulate(curve[:, 2])
-        step, seconds = (np.interp(-goal, -lowest, x, right=np.nan) for x in curve.T[:2])
+        record = np.minimum.accumulate(curve[:, 2])
+        step, seconds = (np.interp(-goal, -record, x, right=np.nan) for x in curve.T[:2])
         print(f"{label}: a loss of {goal:.3f} after {step:.0f} steps and {seconds:.1f} s")
         by_step.plot(curve[:, 0], curve[:, 2], label=f"{label}, lr {rate:.2g}")
         by_time.plot(curve[:, 1], curve[:, 2])
