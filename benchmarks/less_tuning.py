@@ -8,7 +8,7 @@ import torch
 import adamite
 import adamite.optax
 import adamite.torch
-from benchmarks.contenders import compiled_step, forget_gradients, in_jax, in_numpy, in_torch
+from benchmarks.contenders import forget_gradients, in_jax, in_numpy, in_torch
 from benchmarks.shapes import SHAPES
 from benchmarks.stream import stream
 from benchmarks.timing import race, report
@@ -24,7 +24,10 @@ def _schedule_free(params, **options):
 
 
 def less_tuning():
-    """Prodigy, schedule-free AdamW and AdEMAMix. Prodigy needs two passes."""
+    """Prodigy, schedule-free AdamW and AdEMAMix. Prodigy needs two passes.
+
+    torch.compile would compile the packages' steps again for each step count.
+    """
     import bitsandbytes
 
     # Ours, the options of both, the peer, optax's name, and the arrays written and first read.
@@ -56,9 +59,6 @@ def less_tuning():
         for title, shapes in {"12 large": LARGE, "LoRA": SHAPES["LoRA"]}.items():
             contenders = {"adamite": in_torch(shapes, getattr(adamite.torch, name), **options)}
             contenders |= {peer: in_torch(shapes, make, **options) for peer, make in peers.items()}
-            if (label, title) == ("Schedule-free", "12 large"):  # the others wait for their sums
-                torch.compiler.reset()
-                contenders["torch.compile"] = in_torch(shapes, _schedule_free, wrap=compiled_step)
             if in_optax:
                 ours, theirs = (getattr(x.contrib, in_optax)(1e-3) for x in (adamite.optax, optax))
                 contenders["optax"] = in_jax(shapes, theirs)
@@ -84,20 +84,14 @@ def muon():
         "96 of 32 x 32": [(32, 32)] * 96,
     }
     for title, shapes in cases.items():
-        ours = adamite.optax.muon(1e-3)
-        contenders = {
-            "adamite": in_torch(shapes, adamite.torch.Muon),
-            "torch": in_torch(shapes, torch.optim.Muon),
-            "NumPy": in_numpy(shapes, lambda parameters: adamite.Muon(parameters).step),
+        ours = {
+            "": in_torch(shapes, adamite.torch.Muon),
+            "NumPy ": in_numpy(shapes, lambda parameters: adamite.Muon(parameters).step),
         }
-        if len(shapes) < 10:  # XLA takes minutes to compile many loops
-            contenders["JAX"] = in_jax(shapes, ours)
-            contenders["optax"] = in_jax(shapes, optax.contrib.muon(1e-3))
-        seconds = race(contenders, rounds=5)
-        for front_end, key, peer in (
-            ("", "adamite", "torch"),
-            ("NumPy ", "NumPy", "torch"),
-            ("JAX ", "JAX", "optax"),
-        ):
-            if key in seconds:
-                report(f"{front_end}Muon, {title}", {"adamite": seconds[key], peer: seconds[peer]})
+        # One at a time, as the threads of NumPy's BLAS spin for long after it.
+        for front_end, contender in ours.items():
+            contenders = {"adamite": contender, "torch": in_torch(shapes, torch.optim.Muon)}
+            report(f"{front_end}Muon, {title}", race(contenders, rounds=3))
+    modules = {"adamite": adamite.optax, "optax": optax}
+    contenders = {name: in_jax(BLOCK, x.contrib.muon(1e-3)) for name, x in modules.items()}
+    report(f"JAX Muon, {next(iter(cases))}", race(contenders))

@@ -50,7 +50,8 @@ def stream(shapes, written=3, read_first=0):
     size = sum(map(prod, shapes)) // threads
     pool = ThreadPoolExecutor(threads)
     parts = [
-        [np.ones(size, np.float32) if k <= written else None for k in range(5)]
+        # Arrays that start at the same place in a page would compete for the same cache sets.
+        [np.ones(size + 208 * k, np.float32)[208 * k :] if k <= written else None for k in range(5)]
         for _ in range(threads)
     ]
 

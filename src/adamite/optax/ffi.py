@@ -80,7 +80,7 @@ def _introduce() -> None:
 def step(
     programs: Sequence[Program],
     fixed: Mapping[str, float],
-    traced: Mapping[str, Array],
+    traced: Mapping[Any, Array],
     count: Array,
     leaves: Sequence[Leaf],
 ) -> list[Result]:
@@ -120,7 +120,7 @@ def _step_pieces(call: Any, program: Program, leaf: Leaf) -> Result:
 
 def _call(
     fixed: Mapping[str, float],
-    traced: Mapping[str, Array],
+    traced: Mapping[Any, Array],
     count: Array,
     parts: Sequence[Part],
     gradients: Sequence[Array],

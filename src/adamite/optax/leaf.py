@@ -81,22 +81,21 @@ class _Stepping:
             self._arrays["residual"] = landing.if_expected(residual, leaf.weight, checksum)
         self._totals: dict[int, Array] = {}
 
+    def read(self, common: Mapping[Any, Array], cell: Cell) -> Array:
+        if cell.table == "scalars":
+            name = [*self.program.scalars][cell.column]
+            return XP.cast(self._scalars.get(name, common.get(name)), "float64")
+        if cell.table == "totals":
+            return self._totals[cell.column]
+        return common[self.program.numbers[cell.column] if cell.table == "numbers" else cell]
+
     def run(
         self, stage: int, common: Mapping[Any, Array], alike: dict[Program, Prepared]
     ) -> dict[Reduction, Array]:
         """Gives its reductions. `alike` has what other leaves have prepared for the stage."""
         program, listing = self.program, listing_of(self.program, stage)
-
-        def read(cell: Cell) -> Array:
-            if cell.table == "scalars":
-                name = [*program.scalars][cell.column]
-                return XP.cast(self._scalars.get(name, common.get(name)), "float64")
-            if cell.table == "totals":
-                return self._totals[cell.column]
-            return common[program.numbers[cell.column] if cell.table == "numbers" else cell]
-
         if self._totals or self._scalars or program not in alike:
-            alike[program] = listing.prepare(XP, read)
+            alike[program] = listing.prepare(XP, partial(self.read, common))
         self._prepared = prepared = alike[program]
         fixed = {k: x for k, x in prepared.uniforms.items() if is_number(x) and x in (0, 1)}
         traced = {k: x for k, x in prepared.uniforms.items() if k not in fixed}
@@ -157,24 +156,46 @@ def run_all(
     way: Way, programs: Sequence[Program], numbers: Arrays, count: Array, leaves: Sequence[Leaf]
 ) -> list[Result]:
     """Step these leaves, which are all that have a gradient."""
-    fixed = {k: np.float64(x) for k, x in numbers.items() if isinstance(x, int | float)}
-    traced = {k: XP.cast(x, "float64") for k, x in numbers.items() if k not in fixed}
+    fixed, traced = _split(numbers, count)
 
     def run(traced: Arrays, leaves: Sequence[Leaf]) -> list[Result]:
-        return _through_stages(way, programs, {**fixed, **traced, SCALE: np.float64(1)}, leaves)
+        steppings = [_Stepping(way, *pair) for pair in zip(programs, leaves, strict=True)]
+        count = max(len(stages_of(program, True).stages) for program in programs)
+        _through_stages(steppings, {**fixed, **traced}, count)
+        return [each.result() for each in steppings]
 
     shared = dict.fromkeys(programs[0].rule.shared, count)
     like = [Result(leaf.gradient, dict(leaf.state), shared) for leaf in leaves]
     placed = sharding.freely(run, like, any(program.blocked for program in programs))
-    return list(placed(traced | {"step": count}, leaves))
+    return list(placed(traced, leaves))
 
 
-def _through_stages(
-    way: Way, programs: Sequence[Program], common: dict[Any, Array], leaves: Sequence[Leaf]
-) -> list[Result]:
-    stages = [stages_of(program, True) for program in programs]
-    steppings = [_Stepping(way, *pair) for pair in zip(programs, leaves, strict=True)]
-    for stage in range(max(len(each.stages) for each in stages)):
+def before_last_stage(
+    programs: Sequence[Program], numbers: Arrays, count: Array, leaves: Sequence[Leaf]
+) -> tuple[dict[Cell, Array], dict[str, Array]]:
+    """The reductions over all leaves, and the new shared scalars. There may be no others."""
+    fixed, traced = _split(numbers, count)
+    common, stages = fixed | traced, stages_of(programs[0], True)
+    steppings = [_Stepping(Way(True), *pair) for pair in zip(programs, leaves, strict=True)]
+    _through_stages(steppings, common, last := len(stages.stages) - 1)
+    listing = listing_of(programs[0], last)
+    reports = listing.prepare(XP, partial(steppings[0].read, common), whole=False).reports
+    cells = (Cell("common", 1 + each.column) for each in stages.overall)
+    shared = {name: XP.cast(reports[name], "float64") for name in programs[0].rule.shared}
+    return {cell: common[cell] for cell in cells}, shared
+
+
+def _split(numbers: Arrays, count: Array) -> tuple[dict[Any, Array], dict[str, Array]]:
+    """What is known on the host, and what is traced."""
+    fixed = {k: np.float64(x) for k, x in numbers.items() if isinstance(x, int | float)}
+    traced = {k: XP.cast(x, "float64") for k, x in numbers.items() if k not in fixed}
+    return {**fixed, SCALE: np.float64(1)}, traced | {"step": count}
+
+
+def _through_stages(steppings: Sequence[_Stepping], common: dict[Any, Array], count: int) -> None:
+    """Run the first `count`, and add their reductions over all leaves to `common`."""
+    stages = [stages_of(each.program, True) for each in steppings]
+    for stage in range(count):
         alike: dict[Program, Prepared] = {}
         due = (each for each, own in zip(steppings, stages, strict=True) if stage < len(own.stages))
         parts = [each.run(stage, common, alike) for each in due]
@@ -183,4 +204,3 @@ def _through_stages(
             common[Cell("common", 1 + each.column)] = (
                 values.max() if each.op == "max" else values.sum()
             )
-    return [each.result() for each in steppings]

@@ -27,10 +27,16 @@ ScheduleFreeState = namedtuple(  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class _Prodigy(rules.Prodigy):
+    numbers = (*rules.Prodigy.numbers, "k")
     shared: ClassVar[Mapping[str, float]] = {"d": 1e-6, "d_numerator": 0.0}
 
     def coefficients(self, xp: Ops, h: Values, t: Array, scalars: Values) -> Values:
-        return self.rates(xp, h, t, 1.0)
+        return self.rates(xp, h, h.k + 1, 1.0)
+
+    def sums(self, xp: Ops, c: Values, progress: Array, s: Values) -> list[Array]:
+        """XLA would make a whole array of a factor inside a sum."""
+        total, size = (xp.reduce("sum", "all", part) for part in (progress, abs(s.s)))
+        return [c.wide.of_progress * total, size]
 
     def estimates(self, xp: Ops, old: Values, numerator: Array, size: Array) -> dict[str, Array]:
         d = xp.maximum(old.d_coef * quotient(xp, numerator, size), old.d)
@@ -83,7 +89,7 @@ def prodigy(
     rule = _Prodigy(momentum=True, corrected=True, safeguarded=safeguard_warmup)
     numbers = {"lr": learning_rate, "beta1": betas[0], "beta2": betas[1], "eps": eps}
     numbers |= {"beta3": betas[1] ** 0.5 if beta3 is None else beta3, "weight_decay": weight_decay}
-    numbers |= {"d": estim_lr0, "d0": estim_lr0, "d_coef": estim_lr_coef}
+    numbers |= {"d": estim_lr0, "d0": estim_lr0, "d_coef": estim_lr_coef, "k": lambda count: count}
     links = Links(rule, optax.contrib.prodigy(), extended=ProdigyState)
     storage = state_bits, residual_bits, engine
     return transformation(rule, numbers, links, *storage, mask=weight_decay_mask)

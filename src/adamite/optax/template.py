@@ -18,6 +18,7 @@ from adamite.engines.cpu.engine import WORTH_A_SLEEPING_THREAD
 from adamite.engines.cpu.native import address_of, keep_for_ever, offset_of, toolchain
 from adamite.engines.cpu.standalone import engine_on
 from adamite.engines.memory import View, dense_view
+from adamite.engines.stages import Cell, stages_of
 from adamite.ops import ITEMSIZE
 from adamite.optax import handler
 from adamite.optax.storage import places
@@ -60,13 +61,18 @@ def template(
     parts: Sequence[Part],
     lengths: Sequence[tuple[int, str, int]],
     fixed: Sequence[tuple[str, float]],
-    traced: Sequence[str],
+    traced: Sequence[str | Cell],
 ) -> Template:
-    """`lengths` has the set, name and length of each array of state, in the call's order."""
+    """`lengths` has the set, name and length of each array of state, in the call's order.
+
+    If `traced` has the cells of reductions over all tensors, only the last stage is left to run.
+    """
     names = parts[0].program.numbers
     numbers = np.array([[dict(fixed).get(name, 0.0) for name in names]], np.float64)
     engine = engine_on([(part.program, _views(part)) for part in parts], numbers)
-    arrays = {"header": np.zeros(1, handler.HEADER)} | engine.memory()
+    is_summed = any(isinstance(key, Cell) for key in traced)
+    first = len(stages_of(parts[0].program, True).stages) - 1 if is_summed else 0
+    arrays = {"header": np.zeros(1, handler.HEADER)} | engine.memory(first)
     image = _Image(arrays | {"counts": np.zeros(len(parts))})
 
     for field in tables.JOB_TABLES:
@@ -84,11 +90,17 @@ def template(
         words = image.word("gradients", row), *range(addresses + counted + 1, image.size)
         buffers += [(*x, at) for x, at in zip(_buffers(row, part, result_of), words, strict=False)]
 
+    traced_words = [
+        image.word("common", key.column)
+        if isinstance(key, Cell)
+        else image.word("numbers") + names.index(key)
+        for key in traced
+    ]
     lists = {
         "pointers": np.array(image.pointers, np.int64),
         "symbols": np.array(image.symbols, np.int64),
         "buffers": np.array(buffers, handler.BUFFER),
-        "traced": np.array([image.word("numbers") + names.index(k) for k in traced], np.int64),
+        "traced": np.array(traced_words, np.int64),
         "counts": image.word("counts") + np.arange(len(parts)),
         "words": image.words,
     }

@@ -30,7 +30,15 @@ class Prodigy(Rule):
     slice_p: int = 1
     pools_ranks: bool = False
 
-    numbers = ("beta1", "beta2", "beta3", "eps", "d0", "d_coef", "growth_rate")
+    numbers: ClassVar[tuple[str, ...]] = (
+        "beta1",
+        "beta2",
+        "beta3",
+        "eps",
+        "d0",
+        "d_coef",
+        "growth_rate",
+    )
     shared: ClassVar[Mapping[str, float]] = {
         **dict.fromkeys(("d", "d_max", "d_hat"), 1e-6),
         **dict.fromkeys(("d_numerator", "d_denom", "k"), 0.0),
@@ -86,13 +94,8 @@ class Prodigy(Rule):
         return c
 
     def descent(self, xp: Ops, c: Values, g: Array, s: Values) -> Array:
-        g = squarable(xp, c, g)
         s.s = (s.s - c.rate3 * s.s) + c.into_s * g
-        parts = c.of_progress * (g * (s.p0 - s.weight)), c.live * abs(s.s)
-        if self.slice_p > 1:
-            parts = xp.where(s.p0 == s.p0, parts[0], 0.0), xp.where(s.p0 == s.p0, parts[1], 0.0)
-        progress, size = (xp.reduce("sum", "all", part) for part in parts)
-
+        progress, size = self.sums(xp, c, g * (s.p0 - s.weight), s)
         old, dtype = c.wide, xp.dtype(g)
         numerator = old.beta3 * old.d_numerator + progress
         for name, x in self.estimates(xp, old, numerator, size).items():
@@ -104,6 +107,13 @@ class Prodigy(Rule):
         rate = xp.cast(xp.where(size == 0, 0.0, old.rate), dtype)
         u = m / (xp.sqrt(s.exp_avg_sq) + xp.cast(s.d * old.eps, dtype))
         return rate * (u + c.decay * s.weight if self.decouple else u)
+
+    def sums(self, xp: Ops, c: Values, progress: Array, s: Values) -> list[Array]:
+        """What r gains, and Σ|s|. Each group has its own factors."""
+        parts = [c.of_progress * progress, c.live * abs(s.s)]
+        if self.slice_p > 1:
+            parts = [xp.where(s.p0 == s.p0, part, 0.0) for part in parts]
+        return [xp.reduce("sum", "all", part) for part in parts]
 
     def estimates(self, xp: Ops, old: Values, numerator: Array, size: Array) -> dict[str, Array]:
         """The new shared values."""

@@ -65,7 +65,7 @@ class ScheduleFreeAdamW(Rule):
         t, rate, weight = self.progress(xp, h, t, scalars)
         scalars.weight_sum = scalars.weight_sum + weight
         share = quotient(xp, weight, scalars.weight_sum)
-        c = Values(lr=rate, share=share, of_update=rate * (1 - h.beta1 * (1 - share)), eps=h.eps)
+        c = Values(lr=rate, share=share, of_update=rate * (1 - h.beta1) * (1 - share), eps=h.eps)
         c.rate2, c.correction = 1 - h.beta2, 1 / (1 - h.beta2**t)
         return c
 
@@ -73,5 +73,6 @@ class ScheduleFreeAdamW(Rule):
         g = squarable(xp, c, g)
         s.exp_avg_sq = blend(s.exp_avg_sq, xp.square(g), c.rate2)
         u = g / (xp.sqrt(s.exp_avg_sq * c.correction) + c.eps) + c.decay * s.weight
-        lead, s.z = s.weight - s.z, s.z - c.lr * u
-        return c.share * lead + c.of_update * u
+        # In terms of the new z, as XLA would have to copy the old one.
+        s.z = s.z - c.lr * u
+        return c.share * (s.weight - s.z) + c.of_update * u

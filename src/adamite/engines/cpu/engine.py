@@ -187,9 +187,9 @@ class CpuEngine(Engine):
         if self._held:
             self._entries, self._held, self._spared = [], [], 0
 
-    def memory(self) -> dict[str, NDArray[Any]]:
-        """A job for a whole step, then the tables that its fields and its rows point to."""
-        self.select(0, _TO_THE_END, False)
+    def memory(self, first: int) -> dict[str, NDArray[Any]]:
+        """A job for the stages from `first`, then the tables that it and its rows point to."""
+        self.select(first, _TO_THE_END, False)
         own = {"gradients": self._tables.gradients, "totals": self.totals, "parts": self.parts}
         tables = {name: own[name] if name in own else vars(self)[f"_{name}"] for name in JOB_TABLES}
         return {"job": self._job, **tables, "numbers": self._tables.numbers}
