@@ -25,6 +25,7 @@ class Adafactor(Rule):
     """
 
     factored: bool = False
+    one_matrix: bool = False
     momentum: bool = False
     clipped: bool = True
     scaled: bool = True  # by the weight's root mean square
@@ -59,10 +60,10 @@ class Adafactor(Rule):
 
     @property
     def forms(self) -> tuple[Self, ...]:
-        return replace(self, factored=False), replace(self, factored=True)
+        return tuple(Adafactor.for_shape(self, (1,) * rank) for rank in (1, 2, 3))  # type: ignore[misc]
 
     def for_shape(self, shape: Sequence[int]) -> Self:
-        return replace(self, factored=len(shape) > 1)
+        return replace(self, factored=len(shape) > 1, one_matrix=len(shape) == 2)
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -113,8 +114,14 @@ class Adafactor(Rule):
             return getattr(s, key)
 
         if self.factored:
+            before = getattr(s, self.keys[1])
             rows, columns = (advanced(x.name, xp.mean(square, x.over)) for x in self.line_slots)
-            mean = xp.mean(rows, "column")
+            if self.one_matrix:
+                # The mean of an average is the average of the means, which saves a stage.
+                gained = xp.mean(square) + c.eps1 if self.eps == "added" else xp.mean(square)
+                mean = blend(xp.mean(before), gained, c.rate2)
+            else:
+                mean = xp.mean(rows, "column")
             mean = mean if self.eps == "added" else xp.maximum(mean, floor)
             # Each factor is computed once for its row or its column.
             inverse = (1 / xp.sqrt(rows)) * (xp.sqrt(mean) / xp.sqrt(columns))
