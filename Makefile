@@ -11,12 +11,18 @@ demo: $(VENV)/demo.installed
 # These run twice: reading the hosts' structs, and through public attributes alone.
 SHARED_TESTS := rules layouts sparse around_the_step bad_input buckets torch numpy backward \
 	checkpoints user_state one_import stateful
+NOT_TWICE := not five_thousand and not own_table
+# XLA compiles sooner with these flags. The tests of how it rounds, and the manual's, go without.
+QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
+PLAIN_XLA := tests/test_optax_chains.py tests/test_manual.py
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q -n 2 --dist worksteal && wait $$types
-	$(BIN)/pytest -q -n 2 --dist worksteal --public -m 'not triton and not large' $(SHARED_TESTS:%=tests/test_%.py)
+	$(BIN)/mypy & XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) $(PLAIN_XLA:%=--ignore=%) && wait $$!
+	$(PYTEST) --public -m 'not triton and not large' -k '$(NOT_TWICE)' $(PLAIN_XLA) \
+		$(SHARED_TESTS:%=tests/test_%.py)
 
 # `make bench SUITES="adamw formats"` runs only those. DeepSpeed finds ninja on PATH.
 bench: $(VENV)/bench.installed

@@ -24,10 +24,8 @@ def _schedule_free(params, **options):
 
 
 def less_tuning():
-    """Prodigy, schedule-free AdamW and AdEMAMix. Prodigy needs two passes.
-
-    torch.compile would compile the packages' steps again for each step count.
-    """
+    """Prodigy, schedule-free AdamW and AdEMAMix. Prodigy needs two passes."""
+    # torch.compile is no peer here, as it compiles these packages' steps again for each count.
     import bitsandbytes
 
     # Ours, the options of both, the peer, optax's name, and the arrays written and first read.

@@ -114,7 +114,7 @@ def test_compact_formats_follow_float64_and_resume_exactly(make, dtype, bits):
     exact = go(Exact("Muon", [w.double() for w in start], lr=0.02), 20)
     first = make("Muon", deepcopy(start), lr=0.02, state_bits=bits)
     go(first, 10)
-    second = make("Muon", deepcopy(first.params), lr=0.02, state_bits=bits)
+    second = make("Muon", [w.clone() for w in first.params], lr=0.02, state_bits=bits)
     second.opt.load_state_dict(first.save())
     for run in (first, second):
         go(run, 10, 10)

@@ -60,7 +60,7 @@ class Adafactor(Rule):
 
     @property
     def forms(self) -> tuple[Self, ...]:
-        return tuple(Adafactor.for_shape(self, (1,) * rank) for rank in (1, 2, 3))  # type: ignore[misc]
+        return tuple(Adafactor.for_shape(self, (1,) * rank) for rank in (1, 2, 3))
 
     def for_shape(self, shape: Sequence[int]) -> Self:
         return replace(self, factored=len(shape) > 1, one_matrix=len(shape) == 2)

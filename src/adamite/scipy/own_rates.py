@@ -51,6 +51,6 @@ class AdamWithOwnRates(family.Adam):
         tuning = dict(_NOISY if is_noisy else _EXACT)
         betas = tuning.pop("betas")
         # The rates take out the scale of the gradients, so eps has only to keep 0/0 away.
-        options = {"lr": 1.0, "betas": betas, "eps": 1e-100} | options
-        super().__init__(x, **options)
+        own: dict[str, Any] = {"lr": 1.0, "betas": betas, "eps": 1e-100}
+        super().__init__(x, **own | options)
         self.param_groups[0].update(tuning)
