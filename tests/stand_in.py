@@ -6,6 +6,7 @@ wait. It finishes its queue only at `synchronize`, and until then needs what it 
 
 import weakref
 from itertools import count
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -150,4 +151,4 @@ def install():
     every.fallback(_run, "PrivateUse1")
     own.impl("_to_copy", _to_copy, "PrivateUse1")
     torch.Event, torch.accelerator.synchronize = _Event, synchronize
-    torch.accelerator.current_stream = lambda device: None
+    torch.accelerator.current_stream = lambda device=None: SimpleNamespace(is_capturing=bool)

@@ -134,6 +134,16 @@ class Oracle(TorchRun):
         super().step(*(None if g is None else g.to(p.dtype, copy=True) for p, g in pairs))
 
 
+def unrounded_products():
+    """torch's Muon would round its products to bfloat16, even for float64 weights."""
+    to = torch.Tensor.to
+
+    def unless_bfloat16(x, *given, **options):
+        return x.clone() if options.get("dtype") == torch.bfloat16 else to(x, *given, **options)
+
+    return mock.patch.object(torch.Tensor, "to", unless_bfloat16)
+
+
 class PortableRun(TorchRun):
     """On the portable engine's own operations, without torch's fused and foreach ones."""
 

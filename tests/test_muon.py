@@ -17,6 +17,7 @@ from table import (
     relative_error,
     snapshot,
     sparse,
+    unrounded_products,
 )
 from torch import nn
 from torch.testing import assert_close
@@ -30,7 +31,7 @@ SHAPES = [(12, 5), (5, 12), (12, 5), (16, 16), (16, 16), (1, 7)]
 
 class Exact(Oracle):
     def step(self, *grads):
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+        with unrounded_products():
             super().step(*grads)
 
 
@@ -56,6 +57,7 @@ def go(run, steps, first=0):
         {},
         {"nesterov": False, "momentum": 0.5, "adjust_lr_fn": "match_rms_adamw", "lr": 0.1},
         {"ns_steps": 3, "ns_coefficients": (2.0, -1.5, 0.5), "eps": 30.0, "weight_decay": 0.0},
+        {"adjust_lr_fn": "spectral_unclamped"},
     ],
     ids=str,
 )

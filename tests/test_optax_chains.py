@@ -1,6 +1,7 @@
 """Our optimizers as links of a chain: `apply_gradients`, and `update` on half-precision weights."""
 
 import gc
+import sys
 import tracemalloc
 from functools import partial
 from unittest import mock
@@ -108,6 +109,7 @@ def test_traces_leave_nothing_behind():
             jax.eval_shape(tx.step, params, jax.eval_shape(tx.init, params), params)
         jax.clear_caches()
         template.template.cache_clear()
+        sys._clear_internal_caches()  # Python keeps the names of attributes that were looked up
         gc.collect()
         ours_only = tracemalloc.Filter(True, "*/adamite/*")
         return sum(

@@ -2,10 +2,10 @@
 
 import warnings
 from copy import deepcopy
-from unittest import mock
 
 import pytest
 import torch
+from table import unrounded_products
 from torch.testing._internal.common_optimizers import (
     _get_optim_inputs_including_global_cliquey_kwargs,
     optim_db,
@@ -29,8 +29,7 @@ def check_configuration(info, ours, options):
                 p.grad = (
                     gradient.relu().to_sparse() if info.only_supports_sparse_grads else gradient
                 )
-            # torch's Muon would round its products to bfloat16 even here.
-            with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            with unrounded_products():
                 opt.step()
         results.append(params)
     # torch computes in float32 with the table's tensor hyperparameters.

@@ -64,7 +64,8 @@ _ARGUMENTS = {
     "alpha_warmup": "The steps over which alpha rises from zero.",
     "ns_coefficients": "Those of x, x³ and x⁵ in an iteration of NS.",
     "ns_steps": "How many iterations NS takes.",
-    "adjust_lr_fn": '"match_rms_adamw" scales by 0.2·√max(A, B), so that AdamW\'s lr serves.',
+    "adjust_lr_fn": '"match_rms_adamw" scales by 0.2·√max(A, B), so that AdamW\'s lr serves, and '
+    '"spectral_unclamped" by √(A/B).',
     "stacked": "True for stacks of matrices, False for convolutions. 3 dimensions need it.",
     # optax's names.
     "min_dim_size_to_factor": "A leaf is factored if two of its dimensions are at least this.",

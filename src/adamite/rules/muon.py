@@ -9,6 +9,12 @@ from typing import Any, ClassVar, Self
 from adamite.ops import Array, Ops, Slot
 from adamite.rules.base import Rule, blend, squarable
 
+_SCALES = {
+    "original": lambda rows, columns: sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: sqrt(rows / columns),
+}
+
 
 @dataclass(frozen=True)
 class NewtonSchulz:
@@ -17,7 +23,7 @@ class NewtonSchulz:
     coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     steps: int = 5
     eps: float = 1e-7
-    like_adamw: bool = False
+    adjust: str = "original"  # one of `_SCALES`
     stacked: bool | None = None  # the matrices are the last two dimensions
 
     def __call__(self, xp: Any, tensors: Array) -> Array:
@@ -34,8 +40,7 @@ class NewtonSchulz:
             gram = turned @ x if rows > columns else x @ turned
             factor = xp.add_product(b, gram, c, gram, gram)
             x = xp.add_product(a, x, 1, *((x, factor) if rows > columns else (factor, x)))
-        scale = 0.2 * sqrt(max(rows, columns)) if self.like_adamw else sqrt(max(1, rows / columns))
-        return xp.cast(x, dtype).reshape(shape) * scale
+        return xp.cast(x, dtype).reshape(shape) * _SCALES[self.adjust](rows, columns)
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Muon(Rule):
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         if not options.get("use_muon", True):
             raise ValueError("use_muon=False can be set only as a group is added to the optimizer")
-        if (adjust := options["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
+        if (adjust := options["adjust_lr_fn"]) not in (None, *_SCALES):
             raise ValueError(f"Adjust learning rate function {adjust} is not supported")
         if (steps := options["ns_steps"]) not in range(100):
             raise ValueError(f"ns_steps must be a whole number under 100, not {steps!r}")
@@ -69,8 +74,8 @@ class Muon(Rule):
             raise ValueError(f"ns_coefficients must be three numbers, not {coefficients}")
         if not (eps := float(options["eps"])) >= 0:
             raise ValueError(f"Invalid epsilon value: {eps}. eps must not be negative")
-        like_adamw, stacked = adjust == "match_rms_adamw", options.get("stacked")
-        function = NewtonSchulz(coefficients, int(steps), eps, like_adamw, stacked)
+        adjust, stacked = adjust or "original", options.get("stacked")
+        function = NewtonSchulz(coefficients, int(steps), eps, adjust, stacked)
         return cls(bool(options["nesterov"]), function)
 
     def objection_to(self, shape: Sequence[int], is_complex: bool) -> str | None:

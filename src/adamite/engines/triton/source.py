@@ -157,12 +157,22 @@ def _blocks(graph: Graph, whole: bool) -> list[str]:
             return f"tl.where({sampled[node.detail]}, {value}, {_constant(nan, node.dtype)})"
         return value
 
-    lines += _assignments((n for n in _nodes(graph) if n.varies != Varies.BY_CALL), read)
-    if any(operand.per_block and operand.name in graph.outputs for operand in graph.operands):
-        lines.append("tl.debug_barrier()")  # many threads read a scale that one overwrites
-    for name, node in graph.outputs.items():
+    def store(name: str) -> str:
         operand, pointer, mask = places[name]
-        lines.append(f"tl.store({pointer}, v{node.index}.to({_in_memory(operand)}){mask})")
+        return f"tl.store({pointer}, v{graph.outputs[name].index}.to({_in_memory(operand)}){mask})"
+
+    # A value that is stored as soon as it is known frees its registers.
+    scales = [name for name in graph.outputs if places[name][0].per_block]
+    due = {name: node for name, node in graph.outputs.items() if name not in scales}
+    nodes = (node for node in _nodes(graph) if node.varies != Varies.BY_CALL)
+    for node in sorted(nodes, key=lambda node: node.op != "load"):
+        lines += _assignments([node], read)
+        for name in [name for name, x in due.items() if x is node and node.op != "load"]:
+            lines.append(store(name))
+            del due[name]
+    lines += map(store, due)
+    if scales:  # many threads read a scale that one overwrites
+        lines += ["tl.debug_barrier()", *map(store, scales)]
     for k, (op, summed) in enumerate(graph.sums):
         if summed is not None:
             lines += [*_reduced(k, op, summed), f"sum{k} = {_joined(op, f'sum{k}', f'part{k}')}"]
