@@ -1,10 +1,6 @@
 """Each library's step on given shapes. Gradients are new arrays each time, as in training."""
 
-import sys
 from functools import cache
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, module_from_spec
 
 import ml_dtypes
 import torch
@@ -77,19 +73,6 @@ def deepspeed(shapes):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     return in_torch(shapes, DeepSpeedCPUAdam, weight_decay=1e-2)
-
-
-def timm_optimizer(module, name):
-    """Without running timm's `__init__` files, which need torchvision."""
-    (folder,) = find_spec("timm").submodule_search_locations
-    for package, path in (("timm", folder), ("timm.optim", f"{folder}/optim")):
-        spec = ModuleSpec(package, None, is_package=True)
-        spec.submodule_search_locations.append(path)
-        sys.modules.setdefault(package, module_from_spec(spec))
-    try:
-        return getattr(import_module(f"timm.optim.{module}"), name)
-    finally:
-        del sys.modules["timm"]  # others would take it for the whole package
 
 
 def optax_step(tx):

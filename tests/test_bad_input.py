@@ -17,7 +17,7 @@ import adamite.torch
         ("Adam", {"lr": -1}, "learning rate"),
         ("Adam", {"lr": math.nan}, "learning rate"),
         ("Adam", {"lr": math.inf}, "learning rate"),
-        ("Adam", {"lr": "1e-3"}, "lr must be a number"),
+        ("Adam", {"lr": "small"}, "lr must be a number"),
         ("Adam", {"betas": (0.9, 1)}, "index 1"),
         ("Adam", {"betas": 0.9}, "pair"),
         ("Adam", {"eps_root": -1e-8}, "eps_root"),

@@ -19,7 +19,10 @@ from adamite.numpy.family import (
 from adamite.numpy.nest import Group
 from adamite.numpy.optimizer import Optimizer
 from adamite.numpy.relatives import AdEMAMix, Muon, Prodigy, ScheduleFreeAdamW
+from adamite.numpy.rows import RowGradient
 from adamite.scipy.minimize import minimize
+
+__version__ = "0.1.0"
 
 __all__ = [
     "SGD",
@@ -39,6 +42,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "RowGradient",
     "ScheduleFreeAdamW",
     "SparseAdam",
     "beta_from_half_life",

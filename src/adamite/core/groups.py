@@ -71,6 +71,11 @@ class GroupWatch:
         self.values: dict[str, Array] = {}
         self.settings = self._read(group)
 
+    def adopt_list(self, params: list[Array]) -> None:
+        self.params = params
+        if self._seen:
+            self._seen["params"] = params
+
     def keep_on_host(self) -> None:
         """From now on, read even tensors on a device, as an engine in host memory needs them."""
         if not self._on_host:

@@ -165,6 +165,10 @@ class Host(MutableOps):
     def detached(self, x: Array) -> Array:
         return x
 
+    @abstractmethod
+    def plain(self, x: Array) -> Array:
+        """This process's part of a dense array, in 32 bits or more. It may be the same array."""
+
     def assign(self, parameter: Array, values: Array) -> None:
         parameter[...] = values
 
@@ -194,10 +198,9 @@ class Host(MutableOps):
         """Start to read an array. The function gives its `tolist()`, or None until it has come."""
         return np.asarray(x).tolist
 
+    @abstractmethod
     def non_finite(self, gradients: Sequence[Array]) -> Array:
         """For each gradient, whether it holds NaN or infinity."""
-        values = (g.tocoo().data if self.is_sparse(g) else g for g in gradients)
-        return [not np.isfinite(x).all() for x in values]
 
     def shard_like(self, x: Array, parameter: Array, line: Operand | None = None) -> Array:
         """This process's piece of state, as part of a whole that is sharded like the parameter."""

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from inspect import signature
+from math import hypot, inf
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from adamite.core import options
 from adamite.core.convert import portable
 from adamite.core.groups import Group, Roster, complete
+from adamite.core.measure import measure, norm
 from adamite.core.plan import Plan
+from adamite.core.report import Report
 from adamite.core.state import Entry, FoundState
 from adamite.core.stepper import Stepper
 from adamite.ops import Array
@@ -60,6 +63,7 @@ class OptimizerMixin:
         """Swap the averaged weights in, and on leaving restore the trained ones exactly."""
         if all(group.get("ema_decay") is None for group in self.param_groups):
             raise RuntimeError("there is no average of the weights: set ema_decay")
+        self._stepper.check_weights_are_real()
         self._update_groups()
         stepper, host, roster = self._stepper, self._stepper.host, Roster(self.param_groups)
         averages = []
@@ -98,6 +102,32 @@ class OptimizerMixin:
         h = SimpleNamespace(**{name: float(numbers[name]) for name in settings.rule.numbers})
         s = SimpleNamespace(**{name: host.real(entry[name]) for name in names})
         return host.as_parameter(settings.rule.gain(host, h, step, s), parameter)
+
+    def _report(self, labels: Sequence[str], gradients: Sequence[Array]) -> Report:
+        """Both lists have an item for each row of the groups' `Roster`."""
+        host, roster = self._stepper.host, Roster(self.param_groups)
+        gradients = [
+            x if x is None else host.gradient(x, parameter, name)
+            for x, (_, parameter, name) in zip(gradients, roster, strict=True)
+        ]
+        scale, settings = 1.0, [options.read(self.rule, group)[0] for group in roster.groups]
+        if (limit := roster.groups[0].get("max_grad_norm")) is not None:
+            total = hypot(*(norm(host, x) for x in gradients if x is not None))
+            scale = float(limit) / total if float(limit) < total < inf else 1.0
+        rows = []
+        for row, ((index, parameter, name), key) in enumerate(
+            zip(roster, host.keys(roster), strict=True)
+        ):
+            found = FoundState.of(
+                host,
+                parameter,
+                name,
+                roster.groups[index],
+                settings[index],
+                self.state.get(key, {}),
+            )
+            rows.append(measure(labels[row], found, settings[index], gradients[row], scale))
+        return Report(rows)
 
     def _locate(self, parameter: Array) -> tuple[int, str]:
         """A parameter's group and name, in constant time while the groups stay as they are."""

@@ -1,6 +1,8 @@
 """Reads and checks a group's options."""
 
+from ast import literal_eval
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import inf, nextafter
 from numbers import Integral
@@ -39,6 +41,10 @@ GLOBAL = ("max_grad_norm", "skip_nonfinite")
 RECEIVERS_OWN = ("state_bits", "residual_bits", "engine")
 """The options that a load leaves as they are."""
 
+OWN_STORAGE = ("state_bits", "residual_bits", "ema_decay")
+"""The options that add to torch.optim's state, or change its form."""
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": inf}
 _PLAIN = frozenset((float, int, bool, str, type(None)))
 _PLUMBING = frozenset(("self", "params", "options", "__class__"))
 _BUILT_IN = _PLAIN | {tuple, list, dict}
@@ -304,6 +310,23 @@ def without_configs(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def from_text(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options with their numbers, pairs and flags read, where a command line gave them as text."""
+    return {name: _read_text(x) if name not in _PLUMBING else x for name, x in given.items()}
+
+
+def _read_text(value: Any) -> Any:
+    if type(value) in (list, tuple) and any(isinstance(x, str) for x in value):
+        return type(value)(map(_read_text, value))
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    with suppress(ValueError, SyntaxError):
+        return literal_eval(value.strip())
+    return value
+
+
 def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """An optimizer's defaults, from the `locals()` of its constructor.
 
@@ -312,7 +335,7 @@ def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
     more = arguments.get("options", {})
     for name in more.keys() - OWN if more else ():
         raise TypeError(f"{type(arguments['self']).__name__} has no option {name!r}")
-    given = {**arguments, **more}.items()
+    given = from_text({**arguments, **more}).items()
     return without_configs(
         {k: v for k, v in given if k not in _PLUMBING and not (v is None and k in OWN)}
     )
@@ -320,12 +343,13 @@ def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_unset(arguments: Mapping[str, Any], name: str) -> dict[str, Any]:
     """For an option that torch's class lacks, and that its checkpoints should lack too."""
-    return {key: value for key, value in arguments.items() if key != name or value is not None}
+    given = from_text(arguments).items()
+    return {key: value for key, value in given if key != name or value is not None}
 
 
-def first_rate(lr: Any, wanted: bool) -> dict[str, float]:
+def first_rate(lr: Any, wanted: object) -> dict[str, float]:
     """The option by which Lion's decay can be made independent of the rate's size."""
-    if not wanted:
+    if not _read_text(wanted):
         return {}
     if (first := float(lr(0) if callable(lr) else lr)) <= 0:
         raise ValueError("decoupled_weight_decay divides by the first lr, which must be positive")

@@ -55,7 +55,7 @@ def _share(a: View, b: View) -> bool:
     if a.device != b.device:
         return False
     try:
-        return np.shares_memory(_outline(a), _outline(b), max_work=_MOST_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(_outline(a), _outline(b), max_work=_MOST_WORK)
     except np.exceptions.TooHardError:
         return True
 

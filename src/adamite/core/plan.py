@@ -27,6 +27,9 @@ class Plan:
     `containers` are others in which the user may replace a parameter.
     """
 
+    on_copies = False
+    """Its parameters are a wrapper's copies of the weights, which it shows a few at a time."""
+
     def __init__(
         self, host: Host, rule: type[Rule], groups: Sequence[Group], containers: Sequence[Any] = ()
     ) -> None:
@@ -89,6 +92,12 @@ class Plan:
             return True
         pairs = zip(self._watches, groups, strict=True)
         return all(w.is_steady(g) or w.refresh(g) for w, g in pairs) and options.agree(groups)
+
+    def adopt_lists(self, groups: Sequence[Group]) -> None:
+        """Watch the groups' new lists. `bind` finds it out if they hold other parameters."""
+        self._lists, self._containers = [group["params"] for group in groups], None
+        for watch, group in zip(self._watches, groups, strict=True):
+            watch.adopt_list(group["params"])
 
     def steady_options(self, index: int, group: Group) -> tuple[Settings, dict[str, Array]] | None:
         """What `options.read` would give for a group, if that is known."""

@@ -68,6 +68,7 @@ class ScheduleFreeModes(OptimizerMixin):
 
     def eval(self) -> None:
         """Put the average in the weights, to evaluate or to save them."""
+        self._stepper.check_weights_are_real()
         with self._stepper.lock, np.errstate(all="ignore"):
             for group, weights in self._switching(from_training=True):
                 for each in weights:

@@ -1,6 +1,6 @@
 """One optimizer step: check and bind, run the stages, and keep what they report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from adamite.ops import Array
 from adamite.rules import Rule
 
 
+def _contents(groups: Sequence[Group]) -> Hashable:
+    return tuple((id(group), *map(id, group["params"])) for group in groups)
+
+
 class Stepper:
     """Steps groups of parameters. What it reports may be tensors that are still on a device."""
 
@@ -22,6 +26,8 @@ class Stepper:
         self.host, self.rule = host, rule
         self.lock = lock or forks.new_lock()
         self.plan: Plan | None = None
+        self.recurring: dict[Hashable, Plan] = {}
+        """The plans that are `on_copies`, by what the groups held."""
         self.norm: Array = None
         self.skipped: Array = False
         self.skipped_count: Array = 0
@@ -33,6 +39,16 @@ class Stepper:
     def absent(self) -> int:
         """How many parameters had no gradient at the last step."""
         return self.plan.absent[0] if self.plan else 0
+
+    def forget_plans(self) -> None:
+        self.plan, self.recurring = None, {}
+
+    def check_weights_are_real(self) -> None:
+        if self.recurring:
+            raise RuntimeError(
+                "under DeepSpeed's ZeRO the optimizer has only copies of the weights, so it "
+                "cannot swap an average into the model"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         counts = {"skipped_count": int(self.skipped_count), "taken": self.taken}
@@ -52,6 +68,9 @@ class Stepper:
         with self.lock:
             if self.averaging:
                 raise RuntimeError("cannot step inside `averaged()`: the weights are swapped out")
+            if self.recurring and (plan := self.recurring.get(_contents(groups))):
+                plan.adopt_lists(groups)
+                self.plan = plan
             plan, held = self.plan, None
             try:
                 if plan and plan.refresh(groups):
@@ -61,6 +80,8 @@ class Stepper:
                     if not groups:
                         return
                     plan = self.plan = new_plan()
+                    if plan.on_copies:
+                        self.recurring[_contents(groups)] = plan
                     if (
                         held := plan.bind(state, gradients := gradients_of(plan.parameters))
                     ) is None:

@@ -85,5 +85,5 @@ def load(stepper: Stepper, groups: Sequence[Group], state: State, flat: Mapping[
         partial(group.__setitem__, name, float(flat[key]))
         for key, group, name in _shared(stepper, groups)
     ]
-    stepper.plan = None
+    stepper.forget_plans()
     replace_state(state, loader.state(), partial(setattr, stepper, "taken", steps), *shared)

@@ -1,7 +1,7 @@
 """NumPy arrays and SciPy sparse arrays, as the shared code needs them."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -15,6 +15,7 @@ from adamite.engines.memory import Engine, Sparse, Tables, View
 from adamite.engines.portable.arrays import NumpyOps
 from adamite.engines.portable.engine import PortableEngine
 from adamite.engines.stages import stages_of
+from adamite.numpy.rows import RowEntries, RowGradient
 from adamite.ops import FLOATS, ITEMSIZE, Array
 from adamite.program import Program
 from adamite.snapshots.layouts import Layout, numpy_layout
@@ -54,10 +55,7 @@ class NumpyHost(NumpyOps, Host):
 
     def parameter(self, parameter: Array, name: str) -> View:
         if not isinstance(parameter, np.ndarray) or _is_masked(parameter):
-            raise TypeError(
-                f"{name} is a {type(parameter).__name__}, which cannot be updated in place. "
-                "Use a plain NumPy array; for one number, np.array(1.0)"
-            )
+            raise TypeError(f"{name} is a {type(parameter).__name__}, {_advice(parameter)}")
         if _REAL.get(_name(parameter.dtype), _name(parameter.dtype)) not in FLOATS:
             raise TypeError(
                 f"{name} is {parameter.dtype}, but must be float64, float32, float16, bfloat16, "
@@ -71,7 +69,9 @@ class NumpyHost(NumpyOps, Host):
         if _is_masked(gradient):
             raise TypeError(f"{name}: its gradient is a masked array. Fill it first")
         sparse = self.is_sparse(gradient)
-        if sparse and gradient.format != "coo":
+        if isinstance(gradient, RowGradient):
+            gradient = gradient.as_entries(parameter.shape, name)
+        elif sparse and gradient.format not in ("coo", "rows"):
             if hasattr(gradient, "check_format"):
                 _check_compressed(gradient, name)
             gradient = gradient.tocoo(copy=False)
@@ -89,8 +89,7 @@ class NumpyHost(NumpyOps, Host):
             gradient, parameter, [np.iscomplexobj(x) for x in (gradient, parameter)], name
         )
         if sparse:
-            if any(along.shape != gradient.data.shape for along in gradient.coords):
-                raise ValueError(f"{name}: its sparse gradient has not one index for each value")
+            _check_entries(gradient, parameter, name)
             check_indices(gradient.coords, parameter.shape, name)
         return gradient
 
@@ -110,20 +109,20 @@ class NumpyHost(NumpyOps, Host):
         return bool(x.flags.writeable)
 
     def is_sparse(self, gradient: Array) -> bool:
+        if isinstance(gradient, RowGradient | RowEntries):
+            return True
         scipy_sparse = sys.modules.get("scipy.sparse")
         return scipy_sparse is not None and scipy_sparse.issparse(gradient)
 
     def sparse(self, gradient: Array, parameter: Array, name: str) -> Sparse:
-        usual = gradient.format == "coo" and gradient.shape == parameter.shape
+        if isinstance(gradient, RowGradient):
+            gradient = gradient.as_entries(parameter.shape, name)
+        usual = gradient.format in ("coo", "rows") and gradient.shape == parameter.shape
         if not usual or gradient.data.dtype not in _WIDE or parameter.dtype.kind == "c":
             gradient = self.gradient(gradient, parameter, name)
-        values = gradient.data
-        if any(along.shape != values.shape for along in gradient.coords) or values.ndim != 1:
-            raise ValueError(f"{name}: its sparse gradient has not one index for each value")
-        indices, values = np.array(gradient.coords, np.int64), self.real(values)
+        _check_entries(gradient, parameter, name)
+        indices, values = np.array(gradient.coords, np.int64), self.real(gradient.data)
         values = np.ascontiguousarray(values if values.itemsize >= 4 else values.astype(np.float32))
-        if len(indices) != parameter.ndim:
-            raise ValueError(f"{name}: its sparse gradient has not one index for each dimension")
         addresses = address_of(indices), address_of(values)
         return Sparse(
             indices.shape[0],
@@ -191,13 +190,36 @@ class NumpyHost(NumpyOps, Host):
         return np.array(values, np.int64)
 
     def any_negative(self, arrays: Sequence[Array]) -> bool:
-        def values(x: Array) -> Array:
-            return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == np.uint16 else x
-
-        return not all(values(self.real(x)).min(initial=0) >= 0 for x in arrays)
+        return not all(self.plain(self.real(x)).min(initial=0) >= 0 for x in arrays)
 
     def copy(self, x: Array) -> Array:
+        if isinstance(x, RowGradient):
+            return RowGradient(x.indices, np.array(x.rows))
         return x.copy() if self.is_sparse(x) else np.array(x)
+
+    def plain(self, x: Array) -> Array:
+        if x.dtype == np.uint16:
+            return (x.astype(np.uint32) << 16).view(np.float32)
+        return x.astype(np.float32) if x.itemsize < 4 else x
+
+    def non_finite(self, gradients: Sequence[Array]) -> Array:
+        def values(x: Array) -> Array:
+            if isinstance(x, RowGradient | RowEntries):
+                return x.rows if isinstance(x, RowGradient) else x.data
+            return x.tocoo().data if self.is_sparse(x) else x
+
+        return [not np.isfinite(values(x)).all() for x in gradients]
+
+
+def _advice(parameter: object) -> str:
+    """For a parameter that is not a plain array."""
+    libraries = {cls.__module__.partition(".")[0] for cls in type(parameter).__mro__}
+    # That is how `model.parameters()` comes.
+    if "torch" in libraries or (isinstance(parameter, Iterator) and "torch" in sys.modules):
+        return "but this optimizer is for NumPy arrays. For tensors, import it from adamite.torch"
+    if libraries & {"jax", "jaxlib"}:
+        return "but this optimizer is for NumPy arrays. For JAX, use adamite.optax"
+    return "which cannot be updated in place. Use a NumPy array; for one number, np.array(1.0)"
 
 
 def _zero_bytes(size: int) -> Array:
@@ -219,6 +241,15 @@ def _name(dtype: Any) -> str:
 
 def _is_masked(x: Any) -> bool:
     return type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray)
+
+
+def _check_entries(gradient: Any, parameter: Array, name: str) -> None:
+    leading = 1 if isinstance(gradient, RowEntries) else parameter.ndim
+    if len(gradient.coords) != leading:
+        raise ValueError(f"{name}: its sparse gradient has not one index for each dimension")
+    for along in gradient.coords:
+        if along.ndim != 1 or along.shape + parameter.shape[leading:] != gradient.data.shape:
+            raise ValueError(f"{name}: its sparse gradient has not one index for each value")
 
 
 def _check_compressed(gradient: Any, name: str) -> None:

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from adamite.core import options
 from adamite.core.mixin import OptimizerMixin
 from adamite.core.overlap import check_distinct
+from adamite.core.report import Report
 from adamite.core.stepper import Stepper
 from adamite.numpy import checkpoint
 from adamite.numpy.host import HOST
 from adamite.numpy.nest import leaves, outline
+from adamite.numpy.rows import summed
 
 Rate = float | Callable[[int], float]
 """A learning rate, or a function of the number of steps already taken."""
@@ -105,7 +107,7 @@ class Optimizer(OptimizerMixin):
 
     def _new_group(self, overrides: list[dict[str, Any]]) -> dict[str, Any]:
         given = options.without_configs(
-            {k: v for override in overrides for k, v in override.items()}
+            options.from_text({k: v for override in overrides for k, v in override.items()})
         )
         named = self._with_own_rule({k: v for k, v in given.items() if k in self._choosing})
         group = (
@@ -129,13 +131,7 @@ class Optimizer(OptimizerMixin):
 
     def step(self, grads: Any) -> None:
         """Take one step. `grads` has the parameters' structure, with None for no gradient."""
-        if self._outline:
-            flat: list[Any] = []
-            self._outline.flatten(grads, flat)
-        else:
-            flat = [grads]
-        if not self._in_order:
-            flat = self._by_group(flat)
+        flat = self._flattened(grads)
         if self._schedules:
             self._follow_schedules()
 
@@ -145,6 +141,34 @@ class Optimizer(OptimizerMixin):
             return flat
 
         self._stepper.step(self.param_groups, self.state, gradients_of, self._new_plan)
+
+    def report(self, grads: Any = None) -> Report:
+        """The state's size, and for each parameter its engine, format, and the size of a step.
+
+        The step is the one that `grads` would cause. Without them, Adam's moments stand in.
+        """
+        with self._stepper.lock:
+            self._update_groups()
+            names = [name for group in self.param_groups for name in group["param_names"]]
+            return self._report(names, self._flattened(grads))
+
+    def __repr__(self) -> str:
+        lines = []
+        for group in self.param_groups:
+            arrays, weights = len(group["params"]), sum(p.size for p in group["params"])
+            shown = (f"{k}={v!r}" for k, v in group.items() if not k.startswith("param"))
+            size = f"{arrays} array{'s' * (arrays != 1)}, {weights:,} weights"
+            lines.append(f"  {size}: {', '.join(shown)}")
+        return "\n".join([f"{type(self).__name__} after {self.steps} steps", *lines])
+
+    def _flattened(self, grads: Any) -> list[Any]:
+        """A gradient for each parameter, in the order of the groups."""
+        if self._outline:
+            flat: list[Any] = []
+            self._outline.flatten(grads, flat)
+        else:
+            flat = [grads]
+        return flat if self._in_order else self._by_group(flat)
 
     def _follow_schedules(self) -> None:
         for index, group in enumerate(self.param_groups[: len(self._schedules)]):
@@ -163,7 +187,7 @@ class Optimizer(OptimizerMixin):
                 parameter, name = owner[first]
                 given = [flat[leaf] for leaf in (first, repeat) if flat[leaf] is not None]
                 parts = [HOST.gradient(part, parameter, f"parameter {name!r}") for part in given]
-                flat[first] = sum(parts[1:], parts[0]) if parts else None
+                flat[first] = summed(parts) if parts else None
         return [flat[leaf] for leaf in self._leaves]
 
     def state_dict(self, *, copy: bool = True) -> dict[str, NDArray[Any]]:

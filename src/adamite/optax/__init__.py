@@ -1,5 +1,9 @@
 """Drop-in replacements for optax's optimizers. Every other name is optax's own."""
 
+from adamite.core.extras import require
+
+require("optax", "jax", "optax")
+
 import sys
 from inspect import getmembers, ismodule
 from typing import Any

@@ -32,7 +32,7 @@ class Adam(Rule):
     correct_second: bool = True
 
     numbers: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps", "eps_root")
-    keeps_momentum = True
+    keeps_momentum = recalls_gradients = True
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

@@ -45,6 +45,9 @@ class Rule(ABC):
 
     can_be_lazy: ClassVar[bool] = True
 
+    recalls_gradients: ClassVar[bool] = False
+    """Whether `exp_avg` and `exp_avg_sq` are running averages of the gradient and its square."""
+
     may_lack_count: ClassVar[bool] = False
     """Whether a whole checkpoint can come without step counts."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from adamite.core.extras import require
 from adamite.core.options import number
 from adamite.numpy import family, relatives
 from adamite.numpy.optimizer import Optimizer, Rate
@@ -71,6 +72,7 @@ def minimize(
     if options:
         given = {k: x for k, x in locals().items() if k not in ("options", "rule_options")}
         return minimize(**{**given, **rule_options, **options})
+    require("scipy", "scipy")
     from scipy.optimize import OptimizeResult
 
     maxiter = _MOST_STEPS if maxiter is None else maxiter

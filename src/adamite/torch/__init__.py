@@ -1,5 +1,9 @@
 """Drop-in replacements for the optimizers of torch.optim. Every other name is torch.optim's own."""
 
+from adamite.core.extras import require
+
+require("torch", "torch")
+
 import sys
 from typing import Any
 

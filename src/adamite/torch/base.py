@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
 from inspect import signature
+from itertools import count
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,7 @@ from adamite.core.convert import convert, portable
 from adamite.core.groups import Group, Member, Roster
 from adamite.core.mixin import OptimizerMixin
 from adamite.core.plan import Plan
+from adamite.core.report import Report
 from adamite.core.state import Entry
 from adamite.core.stepper import Stepper
 from adamite.torch import absent, checkpoint, partitions, sharded, sparse_weights
@@ -72,7 +74,8 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             own = options.without_configs({k: v for k, v in param_group.items() if k != "params"})
-            own = self._with_own_rule(own)
+            ours = own.keys() & {*self.defaults, *options.OWN}
+            own = self._with_own_rule(own | options.from_text({k: own[k] for k in ours}))
             group = self.defaults | own
             if own:  # the defaults alone have been checked
                 options.read(self.rule, group)
@@ -104,6 +107,7 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
 
     def _new_plan(self) -> Plan:
         plan = super()._new_plan()
+        plan.on_copies = partitions.calling_wrapper() == partitions.ZERO
         partitions.check(plan, self._built_by, set().union(*self._given) if self._given else None)
         if isinstance(self, torch.optim.SGD):
             self._sparse_weights = sparse_weights.find(plan.roster)
@@ -127,6 +131,25 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
         if previous:
             previous.remove()
         return self._in_backward
+
+    @torch.no_grad()
+    def report(self, model: torch.nn.Module | None = None) -> Report:
+        """The state's size, and for each parameter its engine, format, and the size of a step.
+
+        The step is the one that the gradients would cause now. Where they have been cleared,
+        Adam's moments stand in. `model` gives the parameters their names.
+        """
+        with self._stepper.lock:
+            self._update_groups()
+            names = (
+                {id(p): name for name, p in model.named_parameters()} if model is not None else {}
+            )
+            for index, group in enumerate(self.param_groups):
+                own = group.get("param_names") or (f"{index}.{k}" for k in count())
+                for parameter, name in zip(group["params"], own, strict=False):
+                    names.setdefault(id(parameter), name)
+            parameters = Roster(self.param_groups).parameters
+            return self._report([names[id(p)] for p in parameters], [p.grad for p in parameters])
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -239,8 +262,8 @@ class RuleOptimizer(OptimizerMixin, torch.optim.Optimizer):
         )
         for group in result.get("param_groups", ()):
             options.make_plain(group, skip="params")
-            for name in (*options.RECEIVERS_OWN, "ema_decay") if portable else ():
-                group.pop(name, None)
+            if portable:
+                checkpoint.drop_storage_options(group)
         return result
 
     def _converted_state_dict(self, decoded: bool, filled: bool) -> StateDict:

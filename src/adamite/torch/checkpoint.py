@@ -25,6 +25,12 @@ def is_distributed() -> bool:
     return sharded.several_ranks() or partitions.is_called_from("torch.distributed.checkpoint")
 
 
+def drop_storage_options(group: Group) -> None:
+    """For state that has been put in torch.optim's form."""
+    for name in {*options.RECEIVERS_OWN, *options.OWN_STORAGE}:
+        group.pop(name, None)
+
+
 @torch.no_grad()
 def load(
     optimizer: OptimizerMixin,
@@ -64,7 +70,7 @@ def load(
     state, known = loader.state(), set(ids.values()).union(*(g["params"] for g in saved_groups))
     state.update({key: value for key, value in saved_state.items() if key not in known})
 
-    optimizer._stepper.plan = None
+    optimizer._stepper.forget_plans()
     replace_state(
         optimizer.state, state, partial(optimizer.param_groups.__setitem__, slice(None), groups)
     )
@@ -120,7 +126,7 @@ def _check_rule(optimizer: OptimizerMixin, index: int, saved: Group, keys: Set[s
     classes: Any = (
         cls for cls in optimizer.family.values() if cls.__module__.startswith("adamite.")
     )
-    family = {cls: _option_names(cls) for cls in classes}
+    family = {cls: option_names(cls) for cls in classes}
     given = saved.keys() & frozenset().union(*family.values())
     foreign = given - own - {*options.EXECUTION, "maximize", "decoupled_weight_decay"}
     ours = {
@@ -139,7 +145,7 @@ def _check_rule(optimizer: OptimizerMixin, index: int, saved: Group, keys: Set[s
 
 
 @cache
-def _option_names(cls: type) -> frozenset[str]:
+def option_names(cls: type) -> frozenset[str]:
     return frozenset(
         signature(cls).parameters.keys() - {"params", "options", "use_triton", *options.OWN}
     )

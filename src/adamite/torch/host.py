@@ -76,7 +76,7 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 def drop_unseen_plan(stepper: Stepper) -> None:
     """For a step that is intercepted: kernels would write unseen, and a tracer sees no plan."""
     if stepper.plan and (is_traced() or not stepper.plan.is_portable):
-        stepper.plan = None
+        stepper.forget_plans()
 
 
 class TorchHost(TorchOps, Host):
@@ -245,6 +245,9 @@ class TorchHost(TorchOps, Host):
 
     def detached(self, x: Array) -> Array:
         return x.detach()
+
+    def plain(self, x: Array) -> Array:
+        return sharded.local(x).detach().to(torch.promote_types(x.dtype, torch.float32))
 
     def integers(self, values: Sequence[int]) -> Array:
         return torch.tensor(values, device="cpu")

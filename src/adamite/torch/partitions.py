@@ -17,13 +17,14 @@ _WHOLE_TENSORS = {
     "fairscale.optim.oss": "FairScale's OSS",
 }
 _KEEP_TENSORS_WHOLE = tuple(_WHOLE_TENSORS.values())
+ZERO = "DeepSpeed's ZeRO"
 _FLATTENER = "DeepSpeed's FP16_Optimizer"  # it shows all the weights, but as one vector
 
 _CALLERS = _WHOLE_TENSORS | {
     "deepspeed.runtime.fp16.fused_optimizer": _FLATTENER,
-    "deepspeed.runtime.zero.": "DeepSpeed's ZeRO",
-    "deepspeed.runtime.zenflow.": "DeepSpeed's ZeRO",
-    "deepspeed.runtime.superoffload.": "DeepSpeed's ZeRO",
+    "deepspeed.runtime.zero.": ZERO,
+    "deepspeed.runtime.zenflow.": ZERO,
+    "deepspeed.runtime.superoffload.": ZERO,
     "deepspeed.runtime.bf16_optimizer": "DeepSpeed's BF16_Optimizer",
     "deepspeed.runtime.pipe.": "DeepSpeed's pipeline",
     "colossalai.zero.": "Colossal-AI's ZeRO",
@@ -37,7 +38,7 @@ _MARKS = {
     "_fsdp_flattened": "FullyShardedDataParallel",
     "_is_flat_param": "FullyShardedDataParallel",
     "_is_sharded": "FullyShardedDataParallel",
-    "ds_tensor": "DeepSpeed's ZeRO",
+    "ds_tensor": ZERO,
     "tensor_model_parallel": "tensor parallelism",
     "group_name": "expert parallelism",
 }

@@ -118,7 +118,7 @@ def offset_of(record_type: Any, field: str) -> int:
 
 def address_of(array: NDArray[Any]) -> int:
     try:  # the quicker way needs a contiguous, writable array
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 

@@ -231,11 +231,12 @@ class NumpyOps(MutableOps):
         target[...] = value
 
     def entries(self, gradient: Array) -> tuple[tuple[Array, ...], Array]:
-        places = np.ravel_multi_index(gradient.coords, gradient.shape)
+        leading, values = gradient.shape[: len(gradient.coords)], gradient.data
+        places = np.ravel_multi_index(gradient.coords, leading)
         distinct, owners = np.unique(places, return_inverse=True)
-        sums = np.zeros(len(distinct), np.promote_types(gradient.dtype, np.float32))
-        np.add.at(sums, owners, gradient.data)
-        return np.unravel_index(distinct, gradient.shape), self.real(sums)
+        wide = np.promote_types(values.dtype, np.float32)
+        np.add.at(sums := np.zeros((len(distinct), *values.shape[1:]), wide), owners, values)
+        return np.unravel_index(distinct, leading), self.real(sums)
 
 
 NUMPY = NumpyOps()

@@ -1,4 +1,4 @@
-"""Drop-in replacements for the optimizers of transformers."""
+"""A drop-in replacement for the Adafactor of transformers."""
 
 from typing import ClassVar
 
@@ -6,12 +6,11 @@ from torch.optim.optimizer import ParamsT
 from transformers import optimization
 
 from adamite import rules
+from adamite.core import options
 from adamite.core.docstrings import documented
 from adamite.core.mixin import OptimizerMixin
 from adamite.core.options import EngineName, ResidualBits, StateBits
 from adamite.torch import RuleOptimizer
-
-__all__ = ["Adafactor"]
 
 
 @documented(
@@ -54,8 +53,9 @@ class Adafactor(RuleOptimizer, optimization.Adafactor):
         residual_bits: ResidualBits = None,
         engine: EngineName = None,
     ) -> None:
-        if lr is not None and relative_step:
+        given = options.from_text(locals())
+        if given["lr"] is not None and given["relative_step"]:
             raise ValueError("lr has no effect with relative_step=True: set relative_step=False")
-        if warmup_init and not relative_step:
+        if given["warmup_init"] and not given["relative_step"]:
             raise ValueError("warmup_init=True needs relative_step=True")
-        super().__init__(params, locals())
+        super().__init__(params, given)
