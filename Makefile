@@ -46,5 +46,4 @@ $(BIN)/pip:
 
 $(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
 	DS_BUILD_OPS=0 $(BIN)/pip install -q --no-compile -c requirements/versions.txt -r requirements/$*.txt -e .
-	$(if $(filter demo,$*),,$(BIN)/pip install -q --no-deps -c requirements/versions.txt -r requirements/oracles.txt)
 	touch $@

@@ -2,10 +2,11 @@
 
 import lion_pytorch
 import optax
+import timm.optim
 import torch
 
 import adamite.torch
-from benchmarks.contenders import compiled_step, forget_gradients, in_jax, in_torch, timm_optimizer
+from benchmarks.contenders import compiled_step, forget_gradients, in_jax, in_torch
 from benchmarks.shapes import SHAPES
 from benchmarks.stream import stream
 from benchmarks.timing import race, report
@@ -16,7 +17,7 @@ READ_FIRST = {"Lamb": 4, "cautious AdamW": 2}
 
 def relatives():
     """Lamb, Lion and cautious AdamW. They need one pass if a tensor stays in cache, or two."""
-    lamb, adamw = timm_optimizer("lamb", "Lamb"), timm_optimizer("adamw", "AdamWLegacy")
+    lamb, adamw = timm.optim.Lamb, timm.optim.AdamWLegacy
     rules = {
         "Lamb": (adamite.torch.Lamb, {}, "timm", lamb, {"max_grad_norm": None}, optax.lamb, 3),
         "Lion": (adamite.torch.Lion, {}, "lion-pytorch", lion_pytorch.Lion, {}, optax.lion, 2),

@@ -7,6 +7,7 @@ import sys
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +31,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from adamite.core.plan import Plan
+from adamite.deepspeed import configure
 from adamite.engines.cpu.engine import CpuEngine
 from adamite.torch import SGD, Adafactor, AdamW, Lamb, Muon, Prodigy, ScheduleFreeAdamW, muon_groups
 from adamite.torch.host import HOST
@@ -155,41 +158,137 @@ def zero():
         build(max_grad_norm=1.0)
 
 
-def _deepspeed(stage, **options):
+def _zero_config(stage, offload, clipping=0.5):
     os.environ.update(LOCAL_RANK=str(RANK), RANK=str(RANK), WORLD_SIZE=str(WORLD))
     import deepspeed
 
     # Its shared-memory collectives would need a C++ compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    model = network()
-    first, *rest = model.parameters()
-    opt = AdamW([{"params": [first]}, {"params": rest}], **OPTIONS, **options)
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "zero_optimization": {
-            "stage": stage,
-            "reduce_bucket_size": 10**5,
-            "allgather_bucket_size": 10**5,
-        },
-        "zero_allow_untested_optimizer": True,
-        "gradient_clipping": 0.0,
-    }
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=opt, config=config)
-    for step in range(4):
-        engine.backward(loss(engine, step))
-        engine.step()
-    return weights(model)
+    sizes = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"), 20_000)
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": clipping,
+        "zero_optimization": {"stage": stage, **sizes}
+        | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
+    }
+
+
+def _in_two_groups(model, **options):
+    first, *rest = model.parameters()
+    return AdamW([{"params": [first]}, {"params": rest}], **OPTIONS, **options)
+
+
+def _gathered(model):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters([*model.parameters()]):
+        return weights(model)
+
+
+def with_deepspeed(config, options, resume=False, prepare=configure):
+    """Four steps of two micro-batches. It saves after two, or resumes from there."""
+    import deepspeed
+
+    opt = _in_two_groups(model := network(), **options)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=opt, config=prepare(config, opt))
+    if resume:
+        engine.load_checkpoint(FOLDER / "zero")
+    for step in range(2 * resume, 4):
+        for _ in range(2):
+            engine.backward(loss(engine, step))
+            engine.step()
+        if step == 1:
+            engine.save_checkpoint(FOLDER / "zero")
+    return _gathered(model), opt
+
+
+def with_accelerate(config, options, resume=False):
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.state import AcceleratorState
+
+    os.environ.update(ACCELERATE_USE_DEEPSPEED="true")
+    AcceleratorState._reset_state(True)
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
+    opt = _in_two_groups(model := network(), **options)
+    configure(accelerator.deepspeed_plugin.deepspeed_config, opt)
+    engine, wrapped = accelerator.prepare(model, opt)
+    if resume:
+        accelerator.load_state(FOLDER / "accelerate")
+    for step in range(2 * resume, 4):
+        for _ in range(2):
+            with accelerator.accumulate(engine):
+                accelerator.backward(loss(engine, step))
+                wrapped.step()
+        if step == 1:
+            accelerator.save_state(FOLDER / "accelerate")
+    return _gathered(model), opt
+
+
+def _check_zero(drive):
+    expected, start = one_process(0.5)[0], network()[0].weight.detach()
+    for stage, offload in product((1, 2, 3), (False, True)):
+        config = partial(_zero_config, stage, offload)
+        with mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as plans:
+            found, opt = drive(config(), {})
+        assert_close(found, expected)
+        assert plans.call_count == len(opt.state) >= 2  # one for each flat partition
+        compact, opt = drive(config(), {"state_bits": 8})
+        assert any("exp_avg_codes" in entry for entry in opt.state.values())
+        assert relative_error(compact[0] - start, (expected[0] - start).double()) < 0.03
+        assert_same(drive(config(), {"state_bits": 8}, resume=True)[0], compact)
+
+
+def zero_trains_and_resumes():
+    _check_zero(with_deepspeed)
+
+
+def zero_trains_and_resumes_through_accelerate():
+    _check_zero(with_accelerate)
+
+
+def trainer_keeps_our_optimizer_under_zero():
+    import transformers
+    from accelerate.state import AcceleratorState
+
+    from adamite.transformers import optimizer_for
+
+    AcceleratorState._reset_state(True)
+    given = {"max_steps": 2, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    config = _zero_config(2, offload=True, clipping="auto")
+    args = transformers.TrainingArguments(
+        FOLDER / "trainer", adam_beta2=0.8, deepspeed=config, report_to=[], **given
+    )
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)
+    )
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(4, 16)]
+    trainer = transformers.Trainer(
+        model, args, train_dataset=rows, optimizer_cls_and_kwargs=optimizer_for(args)
+    )
+    trainer.train()
+    opt = trainer.deepspeed.basic_optimizer
+    assert (type(opt), opt.param_groups[0]["betas"]) == (AdamW, (0.9, 0.8))
+    assert [entry["step"] for entry in opt.state.values()] == [2, 2]
 
 
 def deepspeed_clips_globally_or_refuses():
-    assert_close(_deepspeed(0, max_grad_norm=0.5), one_process(0.5)[0])
-    assert_close(_deepspeed(2), one_process()[0])
+    def unchecked(stage, **options):
+        config = _zero_config(stage, False, 0) | {"zero_allow_untested_optimizer": True}
+        return with_deepspeed(config, options, prepare=lambda *_: config)
+
+    assert_close(unchecked(0, max_grad_norm=0.5)[0], one_process(0.5)[0])
     for stage, option in ((1, "skip_nonfinite"), (2, "max_grad_norm"), (3, "max_grad_norm")):
         with pytest.raises(ValueError, match="under DeepSpeed's ZeRO"):
-            _deepspeed(stage, **{option: True})
+            unchecked(stage, **{option: True})
     with pytest.raises(ValueError, match="flat or partial tensors"):
-        _deepspeed(2, cautious=True)
+        unchecked(2, cautious=True)
+    with (
+        pytest.raises(RuntimeError, match="only copies"),
+        unchecked(2, ema_decay=0.9)[1].averaged(),
+    ):
+        pass
 
 
 def an_unknown_partitioner_is_refused():
@@ -232,7 +331,24 @@ def fsdp():
 
 
 def fsdp_offloaded():
-    check_clipped_training(sharded(network(), offload_policy=CPUOffloadPolicy(pin_memory=False)))
+    def build():
+        return sharded(network(), offload_policy=CPUOffloadPolicy(pin_memory=False))
+
+    check_clipped_training(build())
+    runs = [
+        (model := build(), AdamW(model.parameters(), state_bits=8, max_grad_norm=0.5)) for _ in "ab"
+    ]
+    train(*runs[0])
+    _save(*runs[0], "offloaded")
+    _load(*runs[1], "offloaded")
+    for model, _ in runs:
+        backward(model, 9)  # to accumulate
+    model, opt = runs[0]
+    if RANK == 0:  # it must not wait for the others
+        first = opt.report(model).parameters[0]
+        assert (first.name, first.format) == ("0.weight", "8-bit")
+        assert first.gradient_norm == pytest.approx(model[0].weight.grad.to_local().norm().item())
+    assert_same(*(train(*run, range(4, 6)) for run in runs))
 
 
 def fsdp_replicated_and_sharded():

@@ -56,9 +56,9 @@ def test_timm_gives_the_run_of_its_own_optimizer(tmp_path, name):
     assert_close(train(in_timm(f"adamite-{name}", eps=1e-3), tmp_path), expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sorted({*NAMES} - {"SparseAdam"}))
 def test_timm_builds_each_of_ours(tmp_path, name):
-    build = in_timm(f"adamite-{name}", state_bits=8)
+    build = in_timm(f"adamite-{name}", state_bits=None if name == "Adafactor" else 8)
     assert type(build(network())) is getattr(adamite.torch, name)
     assert_same(train(build, tmp_path), train(build, tmp_path, resume=True))
 
@@ -87,13 +87,13 @@ class Module(lightning.LightningModule):
         return self.model(batch).square().mean()
 
     def train_dataloader(self):
-        return noise((4, 64), 4)
+        return torch.utils.data.DataLoader(noise(64, 16), 4)
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 def test_lightnings_command_line(tmp_path):
     def fit(*more):
-        trainer = "max_epochs=2 accumulate_grad_batches=2 logger=false enable_progress_bar=false accelerator=cpu"
+        trainer = "max_epochs=2 accumulate_grad_batches=2 logger=false accelerator=cpu"
         given = [f"--trainer.{x}" for x in (*trainer.split(), f"default_root_dir={tmp_path}")]
         cli = LightningCLI(
             Module,
@@ -117,10 +117,10 @@ def test_lightnings_command_line(tmp_path):
 def test_a_dotted_path_with_every_option_as_text(path):
     cls, weights = resolve_name(path), [torch.zeros(2, 2)]
     options = {name: each.default for name, each in signature(cls).parameters.items()}
-    options = {k: v for k, v in options.items() if k != "params"} | {"state_bits": 8}
+    options = {k: v for k, v in options.items() if k != "params"} | {"residual_bits": 16}
     for spell in (str, lambda value: str(value).lower()):
         as_text = cls(weights, **{name: spell(value) for name, value in options.items()})
-        assert as_text.state_dict() == cls(weights, **options).state_dict()
+        assert as_text.defaults == cls(weights, **options).defaults
 
 
 def test_text_as_yaml_leaves_it():

@@ -32,7 +32,7 @@ def converted(folder, saved, *arguments):
     return result
 
 
-@each([*ONE_OF_EACH, *MORE, ("Prodigy", {"slice_p": 3}), ("Adafactor", {})])
+@each([*ONE_OF_EACH, *MORE, ("Prodigy", {"slice_p": 3})])
 @pytest.mark.parametrize(
     ("dtype", "old", "new"), [(torch.float32, None, 8), (torch.bfloat16, 8, 32)], ids=str
 )
@@ -119,3 +119,11 @@ def test_it_never_writes_over_its_input(tmp_path, capsys, target):
         main(["convert", str(source), str(tmp_path / target), "--to", "8"])
     assert "exists already" in capsys.readouterr().err
     assert source.read_bytes() == before
+
+
+def test_factored_state_loses_only_its_residual(tmp_path):
+    run = trained("Adafactor", torch.bfloat16)
+    found, expected = converted(tmp_path, run.save(), "--to", "torch"), run.save()
+    for entry in expected["state"].values():
+        del entry["residual"]
+    assert_close(found["state"], expected["state"], rtol=0, atol=0)

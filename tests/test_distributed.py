@@ -78,4 +78,13 @@ def test_a_killed_run_restarts_to_the_same_weights(tmp_path):
 
 
 def test_deepspeed(tmp_path):
-    run(tmp_path, 2, ["deepspeed_clips_globally_or_refuses"])
+    scenarios = ["zero_trains_and_resumes", "zero_trains_and_resumes_through_accelerate"]
+    run(
+        tmp_path,
+        2,
+        [
+            "deepspeed_clips_globally_or_refuses",
+            *scenarios,
+            "trainer_keeps_our_optimizer_under_zero",
+        ],
+    )

@@ -3,9 +3,11 @@
 import tracemalloc
 from collections import UserDict, defaultdict, namedtuple
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+import torch
 from numpy.testing import assert_allclose
 
 import adamite
@@ -153,3 +155,22 @@ def test_a_rate_that_the_user_sets_replaces_a_schedule():
         opt.param_groups[0]["lr"] = rate
         opt.step([1.0])
     assert weights == -321
+
+
+def test_repr_gives_each_groups_size_and_options():
+    opt = adamite.SGD(
+        {"w": np.zeros((40, 30)), "b": adamite.Group([np.zeros(2), np.zeros(1)], lr=0.5)}
+    )
+    title, first, second = repr(opt).splitlines()
+    assert title == "SGD after 0 steps"
+    assert first.startswith("  1 array, 1,200 weights: lr=0.001, momentum=0")
+    assert second.startswith("  2 arrays, 3 weights: lr=0.5")
+
+
+def test_tensors_are_sent_to_their_own_front_end():
+    model = torch.nn.Linear(1, 1)
+    for given in (model.parameters(), [*model.parameters()], dict(model.named_parameters())):
+        with pytest.raises(TypeError, match=r"adamite\.torch"):
+            adamite.Adam(given)
+    with pytest.raises(TypeError, match=r"adamite\.optax"):
+        adamite.Adam({"w": jnp.ones(1)})

@@ -357,3 +357,32 @@ def test_wrappers_with_an_optimizer_for_each_parameter_refuse_a_norm():
         _apply_optimizer_in_backward(
             adamite.torch.Adam, nn.Linear(2, 2).parameters(), {"max_grad_norm": 1.0}
         )
+
+
+def test_state_and_parameters_can_be_swapped_in_for_a_step():
+    results = []
+    for module in (adamite.torch, torch.optim):
+        own, other = torch.zeros(3), torch.ones(3)
+        own.grad, other.grad = torch.ones(3), torch.full((3,), -2.0)
+        (opt := module.Adam([own])).step()
+        saved = deepcopy(opt.state_dict())
+        with module.swap_in_optimizer_params_and_state(opt, {"w": other}, saved):
+            opt.step()
+        opt.step()
+        results.append([own, other, saved["state"][0]["exp_avg"]])
+    assert_close(*results)
+
+
+def test_one_optimizer_for_each_tensor_gives_the_same_run_and_resumes():
+    """As torchao's CPUOffloadOptimizer builds them, which itself needs a GPU."""
+    apart, together = ([torch.zeros(5000), torch.zeros(3)] for _ in "ab")
+    whole, saved = TorchRun("AdamW", together, state_bits=8, fused=True), []
+    for step in range(3):
+        runs = [TorchRun("AdamW", [weight], state_bits=8, fused=True) for weight in apart]
+        for run, state in zip(runs, saved, strict=False):
+            run.opt.load_state_dict(state)
+        whole.step(*(grads := [noise(weight.shape, 1, step)[0] for weight in apart]))
+        for run, gradient in zip(runs, grads, strict=True):
+            run.step(gradient)
+        saved = [run.save() for run in runs]
+    assert_close(apart, together, rtol=0, atol=0)

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import lion_pytorch
 import optax
 import pytest
+import timm.optim
 import torch
 from numpy.testing import assert_allclose
 from table import TorchRun, gradients, noise, relative_error
 from torch.testing import assert_close
 
 import adamite.optax
-from benchmarks.contenders import timm_optimizer
 
 
 def run_oracle(cls, start, stream, **options):
@@ -85,18 +85,16 @@ def test_lion_shares_checkpoints_with_lion_pytorch():
 
 
 CAUTIOUS = {
-    "AdamW": ("adamw", "AdamWLegacy", {"weight_decay": 0.1}),
-    "Lion": ("lion", "Lion", {"lr": 1e-3, "weight_decay": 0.1}),
-    "SGD": ("sgdw", "SGDW", {"lr": 1e-6, "momentum": 0.9, "nesterov": True}),
+    "AdamW": (timm.optim.AdamWLegacy, {"weight_decay": 0.1}),
+    "Lion": (timm.optim.Lion, {"lr": 1e-3, "weight_decay": 0.1}),
+    "SGD": (timm.optim.SGDW, {"lr": 1e-6, "momentum": 0.9, "nesterov": True}),
 }
 
 
 @pytest.mark.parametrize("name", CAUTIOUS)
 def test_cautious_steps_follow_timm(make, name):
-    (start, stream), (*where, options) = problem(steps_for(make)), CAUTIOUS[name]
-    theirs, _ = run_oracle(
-        timm_optimizer(*where), start, stream, caution=True, foreach=False, **options
-    )
+    (start, stream), (cls, options) = problem(steps_for(make)), CAUTIOUS[name]
+    theirs, _ = run_oracle(cls, start, stream, caution=True, foreach=False, **options)
     assert_close(
         make(name, [start], cautious=True, **options).run(stream), theirs, rtol=1e-9, atol=1e-11
     )
@@ -180,7 +178,7 @@ def test_every_format_and_front_end_tracks_float64(name, options, dtype, bits):
 def test_cautious_updates_in_optax_follow_timm():
     start, stream = problem(20)
     theirs, _ = run_oracle(
-        timm_optimizer("adamw", "AdamWLegacy"),
+        timm.optim.AdamWLegacy,
         start,
         stream,
         caution=True,

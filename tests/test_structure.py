@@ -3,6 +3,7 @@
 import ast
 import inspect
 from graphlib import TopologicalSorter
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,21 @@ def test_the_hosts_that_we_test_on_are_familiar():
     assert not any(
         x is True or x is internals._yes for k, x in vars(internals).items() if k != "_yes"
     )
+
+
+def test_the_version_is_the_packages():
+    assert adamite.__version__ == version("adamite")
+
+
+def test_a_missing_library_names_its_extra():
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "jax", "scipy"]))
+        import adamite
+        for use in "import adamite.torch", "import adamite.optax", "adamite.minimize(sum, [0.0])":
+            try:
+                exec(use)
+            except ModuleNotFoundError as error:
+                print(str(error).split()[-1])
+    """
+    assert python(code).split() == ['".[torch]"', '".[optax]"', '".[scipy]"']

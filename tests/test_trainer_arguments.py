@@ -56,8 +56,9 @@ def test_it_gives_trainers_own_run_and_resumes_from_it(tmp_path, settings):
 @pytest.mark.parametrize("cls", [AdEMAMix, Lamb, Lion, Muon, Prodigy, ScheduleFreeAdamW, Adafactor])
 def test_the_other_rules_train_and_resume_exactly(tmp_path, cls):
     args = arguments(tmp_path, **{} if cls is Adafactor else {"adam_beta2": 0.8})
-    weights, _, opt = train(args, optimizer_for(args, cls, state_bits=8))
-    assert_same(train(args, optimizer_for(args, cls, state_bits=8), resume=True)[0], weights)
+    options = {} if cls is Adafactor else {"state_bits": 8}
+    weights, _, opt = train(args, optimizer_for(args, cls, **options))
+    assert_same(train(args, optimizer_for(args, cls, **options), resume=True)[0], weights)
     assert all(
         (new != old).any()
         for new, old in zip(weights, language_model().parameters(), strict=True)

@@ -37,9 +37,9 @@ def _muon(params: Any, **options: Any) -> adamite.torch.Muon:
 def _register() -> None:
     for name in adamite.torch.__all__:
         cls = getattr(adamite.torch, name)
-        if not isinstance(cls, type) or not hasattr(cls, "rule"):
+        # timm passes each a weight_decay.
+        if not hasattr(cls, "rule") or "weight_decay" not in (takes := signature(cls).parameters):
             continue
-        takes = signature(cls).parameters
         info = OptimInfo(
             f"adamite-{name.lower()}",  # timm would drop all before an underscore
             _muon if name == "Muon" else cls,

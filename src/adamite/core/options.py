@@ -1,6 +1,5 @@
 """Reads and checks a group's options."""
 
-from ast import literal_eval
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -44,7 +43,7 @@ RECEIVERS_OWN = ("state_bits", "residual_bits", "engine")
 OWN_STORAGE = ("state_bits", "residual_bits", "ema_decay")
 """The options that add to torch.optim's state, or change its form."""
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": inf}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _PLAIN = frozenset((float, int, bool, str, type(None)))
 _PLUMBING = frozenset(("self", "params", "options", "__class__"))
 _BUILT_IN = _PLAIN | {tuple, list, dict}
@@ -320,10 +319,12 @@ def _read_text(value: Any) -> Any:
         return type(value)(map(_read_text, value))
     if not isinstance(value, str):
         return value
-    if (word := value.strip().lower()) in _WORDS:
-        return _WORDS[word]
-    with suppress(ValueError, SyntaxError):
-        return literal_eval(value.strip())
+    if (text := value.strip().lower())[:1] in ("(", "[") and text[-1] in ")]":
+        parts = filter(None, map(str.strip, text[1:-1].split(",")))
+        return (tuple if text[0] == "(" else list)(map(_read_text, parts))
+    for read in (_WORDS.__getitem__, int, float):
+        with suppress(KeyError, ValueError):
+            return read(text)
     return value
 
 

@@ -52,7 +52,7 @@ def is_within_storage(x: Tensor) -> bool:
         span = itemsize * (
             1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
         )
-    return not span or x.storage_offset() * itemsize + span <= x.untyped_storage().nbytes()
+    return not (span and x.storage_offset() * itemsize + span > x.untyped_storage().nbytes())
 
 
 def kind(x: Any, shape: Sequence[int] | None) -> Hashable:
