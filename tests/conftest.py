@@ -85,6 +85,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks
+
+
 def pytest_addoption(parser):
     parser.addoption("--public", action="store_true", help="read arrays through public attributes")
 

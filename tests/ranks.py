@@ -644,4 +644,3 @@ if __name__ == "__main__":
             globals()[scenario]()
         print("passed", scenario, flush=True)
     dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -1,12 +1,10 @@
 """Real ranks over gloo on loopback. ranks.py holds what they check."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from forked import Program
 from table import LOOPBACK
 
 SCENARIOS = [
@@ -41,15 +39,14 @@ RELATIVES = ["relatives_cover_all_shards", "relatives_resume_on_shards", "prodig
 def launch(folder, world, scenarios):
     """Each rank's exit code and output."""
     scratch = Path(tempfile.mkdtemp(dir=folder))
-    environment = os.environ | {"STORE": str(scratch / "store")} | LOOPBACK
-    script, logs, ranks = Path(__file__).with_name("ranks.py"), [], []
+    environment = {"STORE": str(scratch / "store")} | LOOPBACK
+    script = Path(__file__).with_name("ranks.py")
+    ranks = [
+        Program(script, [folder, rank, world, *scenarios], scratch / f"{rank}.log", environment)
+        for rank in range(world)
+    ]
     try:
-        for rank in range(world):
-            logs.append(scratch / f"{rank}.log")
-            with logs[-1].open("w") as log:
-                command = [sys.executable, script, folder, str(rank), str(world), *scenarios]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        return [(rank.wait(400), log.read_text()) for rank, log in zip(ranks, logs, strict=True)]
+        return [rank.result() for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from forked import Program
 from table import LOOPBACK
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -30,6 +31,12 @@ def run(folder, *arguments, **environment):
     return done.stdout
 
 
+def run_beside_torch(folder, script, *arguments):
+    code, output = Program(script, arguments, folder / "log", LOOPBACK).result()
+    assert code == 0, output
+    return output
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return str(server.getsockname()[1])
@@ -41,10 +48,11 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}
     start = "dist.init_process_group"
     code = code_of(page).replace(start, f"import os; os.environ.update({ranks}); {start}")
-    # gloo's threads can abort an interpreter that is shutting down.
-    code += "\nimport os; print('the end', flush=True); os._exit(0)"
-    (tmp_path / "page.py").write_text(code, encoding="utf-8")
-    assert run(tmp_path, "page.py").endswith("the end\n")
+    (script := tmp_path / "page.py").write_text(code, encoding="utf-8")
+    if "torch" not in code:
+        run(tmp_path, script)
+    else:
+        run_beside_torch(tmp_path, script)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -99,10 +107,10 @@ def test_fine_tuning_follows_torch(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     (tmp_path / "text.txt").write_text("a b c " * 50)
     command = ROOT / "examples" / "finetune.py", "text.txt", "--model", tmp_path, "--lr", "0.02"
-    run(tmp_path, *command, "--checkpoint", "run.pt", "--stop-after", "11")
-    output = run(tmp_path, *command, "--checkpoint", "run.pt", "--compare")
+    run_beside_torch(tmp_path, *command, "--checkpoint", "run.pt", "--stop-after", "11")
+    output = run_beside_torch(tmp_path, *command, "--checkpoint", "run.pt", "--compare")
     assert "Resumed after step 11" in output
-    assert "Resumed after step 30" in run(tmp_path, *command, "--checkpoint", "run.pt")
+    assert "Resumed after step 30" in run_beside_torch(tmp_path, *command, "--checkpoint", "run.pt")
     first, last = map(float, re.search(r"Loss ([\d.]+) -> ([\d.]+)", output).groups())
     assert last < 1.15 < 1.3 < first  # from four tokens alike to the three that occur
     assert float(output.split()[-1]) < 1e-4
