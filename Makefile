@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench claims test-gpu bench-gpu
+.PHONY: demo test test-whole bench claims test-gpu bench-gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py out/digits.png
@@ -12,16 +12,17 @@ demo: $(VENV)/demo.installed
 SHARED_TESTS := rules layouts sparse around_the_step bad_input buckets torch numpy backward \
 	checkpoints user_state one_import stateful
 NOT_TWICE := not five_thousand and not own_table
-# XLA compiles sooner with these flags. The tests of how it rounds, and the manual's, go without.
-QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
-PLAIN_XLA := tests/test_optax_chains.py tests/test_manual.py
-PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+PYTEST = $(BIN)/pytest -q -n 2 --dist worksteal $(SAMPLE)
+# Otherwise each process that a test starts would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: $(VENV)/test.installed
+# `test` takes a sample of each grid of cases, and `test-whole` runs them all.
+test: SAMPLE := --sample --hypothesis-profile=sample
+test test-whole: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) $(PLAIN_XLA:%=--ignore=%) && wait $$!
-	$(PYTEST) --public -m 'not triton and not large' -k '$(NOT_TWICE)' $(PLAIN_XLA) \
+	$(BIN)/mypy & $(PYTEST) && wait $$!
+	$(PYTEST) --public -m 'not triton and not large' -k '$(NOT_TWICE)' \
 		$(SHARED_TESTS:%=tests/test_%.py)
 
 # `make bench SUITES="adamw formats"` runs only those. DeepSpeed finds ninja on PATH.
@@ -32,18 +33,20 @@ claims: $(VENV)/test.installed
 	$(BIN)/python -m claims $(CLAIMS)
 
 # These two install nothing: they use the torch, Triton, Numba and pytest that PYTHON has.
-GPU_TESTS := rules layouts sparse around_the_step formats triton trial stages
+GPU_TESTS := rules layouts sparse around_the_step formats triton trial stages cuda
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
 	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu $(GPU_TESTS:%=tests/test_%.py)
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(SUITES)
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c requirements/versions.txt uv
 
-$(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
-	DS_BUILD_OPS=0 $(BIN)/pip install -q --no-compile -c requirements/versions.txt -r requirements/$*.txt -e .
+$(VENV)/%.installed: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/uv
+	DS_BUILD_OPS=0 $(BIN)/uv pip install -q -p $(BIN)/python -c requirements/versions.txt \
+		-r requirements/$*.txt -e .
 	touch $@

@@ -8,6 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+from sampling import sample
 from table import ON_DEVICE, RUNS
 
 from adamite.numpy.host import NumpyHost
@@ -19,6 +20,7 @@ with suppress(ImportError):  # the GPU tests do without it
     seeded = settings(derandomize=True, deadline=None, database=None)
     settings.register_profile("long", seeded, max_examples=3000)
     settings.register_profile("quick", seeded, max_examples=60)
+    settings.register_profile("sample", seeded, max_examples=25)
     settings.load_profile("quick")
 
 # Programs that tests start in processes of their own.
@@ -91,6 +93,13 @@ def pytest_unconfigure():
 
 def pytest_addoption(parser):
     parser.addoption("--public", action="store_true", help="read arrays through public attributes")
+    parser.addoption("--sample", action="store_true", help="run a sample of each grid of cases")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        items[:] = sample(items)
 
 
 @pytest.fixture(autouse=True, scope="session")

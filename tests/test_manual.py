@@ -67,7 +67,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.whole)])
 def test_an_installed_copy_runs_the_readme(source, tmp_path):
     if source == "wheel":
         run(tmp_path, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
@@ -116,6 +116,7 @@ def test_fine_tuning_follows_torch(tmp_path):
     assert float(output.split()[-1]) < 1e-4
 
 
+@pytest.mark.whole
 def test_the_torchrun_example_resumes_on_other_ranks(tmp_path):
     losses = []
     for ranks in "21":

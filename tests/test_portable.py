@@ -32,8 +32,9 @@ from adamite.engines.portable.batches import _boxes
 from adamite.torch.ops import TorchOps
 
 
-def test_a_device_without_float64_or_addresses():
+def test_a_device_without_float64_or_addresses(pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_stand_in.py")]
+    command += ["--sample"] * pytestconfig.getoption("--sample")
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -33,7 +33,16 @@ needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90 all", "gfx942 all"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "sm_80",
+        "sm_89",
+        "sm_90",
+        "gfx942",
+        *(pytest.param(f"{x} all", marks=pytest.mark.whole) for x in ("sm_90", "gfx942")),
+    ],
+)
 def test_kernels_compile_with_wide_accesses_and_few_registers(target, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("triton_compile.py"), *target.split()]

@@ -60,13 +60,13 @@ _RANGES = {
     "r": _ANY,
     "ema_decay": _FRACTION,
     "alpha": (0.0, 1.0, "between 0 and 1"),
-    "dampening": _ANY,
+    "dampening": (0.0, 1.0, "between 0 and 1"),
     "beta2_decay": (-_FINITE, 0.0, "at most 0"),
     "d": (nextafter(0, 1), inf, "positive"),
     "max_grad_norm": (nextafter(0, 1), inf, "positive"),
 }
 _OPTIONAL = ("eps_root", "first_lr")
-_STEERED = ("lr", "weight_decay", "momentum", "beta1", "lr_decay", "momentum_decay")
+_STEERED = ("lr", "weight_decay", "momentum", "dampening", "beta1", "lr_decay", "momentum_decay")
 """Only a constructor limits these, as in torch: schedulers round and overshoot past zero."""
 
 # PyTorch's words, which people search for and tests match.
