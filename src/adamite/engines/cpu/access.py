@@ -1,9 +1,10 @@
 """Vector loads and stores. Narrow values are computed on as int32.
 
-Moving one by whole bytes within its lane is a shuffle, which joins the widening or narrowing.
-LLVM does not find that by itself.
+Moving one by whole bytes within its lane is a shuffle, which joins the narrowing. LLVM does not
+find that by itself.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -37,18 +38,46 @@ def _pointer(builder: Any, operand: Operand, address: Any, lanes: int) -> Any:
     return builder.inttoptr(address, vector_of(kind, lanes).as_pointer())
 
 
-def load(builder: Any, operand: Operand, address: Any, lanes: int) -> Any:
+def lane_order(operands: Sequence[Operand], lanes: int) -> list[int]:
+    """Which element each lane holds.
+
+    If all are narrow, the even elements come first. A pair of 16-bit ones then comes apart with a
+    shift and a mask, where shuffles would have to cross the whole register.
+    """
+    if all(_is_narrow(operand) for operand in operands if not operand.per_block):
+        return [*range(0, lanes, 2), *range(1, lanes, 2)]
+    return [*range(lanes)]
+
+
+def load(builder: Any, operand: Operand, address: Any, order: Sequence[int]) -> Any:
+    lanes = len(order)
     value = builder.load(_pointer(builder, operand, address, lanes), align=1)
     if not _is_narrow(operand):
         return value
     extend = builder.zext if operand.dtype == "uint8" else builder.sext
-    return extend(value, vector_of(TYPES["int32"], lanes))
+    if order[1] == 1:
+        return extend(value, vector_of(TYPES["int32"], lanes))
+    if ITEMSIZE[operand.dtype] == 1:
+        value = extend(value, vector_of(TYPES["int16"], lanes))
+    pairs = builder.bitcast(value, vector_of(TYPES["int32"], lanes // 2))
+    half = ir.Constant(pairs.type, 16)
+    lower = builder.lshr if operand.dtype == "uint8" else builder.ashr
+    even, odd = lower(builder.shl(pairs, half), half), lower(pairs, half)
+    return shuffle(builder, even, odd, range(lanes))
 
 
-def store(builder: Any, operand: Operand, address: Any, value: Any, lanes: int) -> None:
+def store(
+    builder: Any, operand: Operand, address: Any, value: Any, order: Sequence[int], part: int = 0
+) -> None:
+    """For a narrow operand, it stores one `part` of each lane, counting from the low end."""
+    bits, lanes = 8 * ITEMSIZE[operand.dtype], len(order)
     pointer = _pointer(builder, operand, address, lanes)
     if _is_narrow(operand):
-        value = builder.trunc(value, pointer.type.pointee)
+        parts = _LANE_BITS // bits
+        pieces = builder.bitcast(value, vector_of(ir.IntType(bits), lanes * parts))
+        value = shuffle(
+            builder, pieces, pieces, (order.index(k) * parts + part for k in range(lanes))
+        )
     builder.store(value, pointer, align=1)
 
 
@@ -60,40 +89,22 @@ def shifted_part(node: Node, op: str, operand: Operand) -> int | None:
     return None if rest else int(part)
 
 
-def raised(builder: Any, value: Any, operand: Operand) -> Any:
-    """A loaded vector, with each element moved to the top of its lane."""
-    bits, lanes = 8 * ITEMSIZE[operand.dtype], value.type.count
-    narrow, parts = builder.trunc(value, vector_of(ir.IntType(bits), lanes)), _LANE_BITS // bits
-    picks = [k for lane in range(lanes) for k in (*[lanes] * (parts - 1), lane)]
-    return builder.bitcast(
-        shuffle(builder, narrow, ir.Constant(narrow.type, None), picks), value.type
-    )
-
-
-def store_part(builder: Any, operand: Operand, address: Any, value: Any, part: int) -> None:
-    """Store one part of each lane, counting from its low end."""
-    bits, lanes = 8 * ITEMSIZE[operand.dtype], value.type.count
-    parts = _LANE_BITS // bits
-    pieces = builder.bitcast(value, vector_of(ir.IntType(bits), lanes * parts))
-    picked = shuffle(builder, pieces, pieces, range(part, lanes * parts, parts))
-    builder.store(picked, _pointer(builder, operand, address, lanes), align=1)
-
-
 def load_first(builder: Any, operand: Operand, address: Any, count: Any, lanes: int) -> Any:
     """`count` float32 values, then zeros. Memory past them is not touched."""
     pointer = _pointer(builder, operand, address, lanes)
     zeros = ir.Constant(pointer.type.pointee, None)
-    args = [pointer, TYPES["int32"](1), first_lanes(builder, count, lanes), zeros]
+    args = [pointer, TYPES["int32"](1), first_lanes(builder, count, range(lanes)), zeros]
     return call_llvm(builder, f"masked.load.v{lanes}f32.p0", zeros.type, args)
 
 
 def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     """The first `count` of a vector of float32."""
     pointer, lanes = builder.inttoptr(address, value.type.as_pointer()), value.type.count
-    args = [value, pointer, TYPES["int32"](1), first_lanes(builder, count, lanes)]
+    args = [value, pointer, TYPES["int32"](1), first_lanes(builder, count, range(lanes))]
     call_llvm(builder, f"masked.store.v{lanes}f32.p0", ir.VoidType(), args)
 
 
-def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    count = splat(builder, builder.trunc(count, TYPES["int32"]), lanes)
-    return builder.icmp_signed("<", ir.Constant(count.type, list(range(lanes))), count)
+def first_lanes(builder: Any, count: Any, order: Sequence[int]) -> Any:
+    """Which lanes hold the first `count` elements."""
+    count = splat(builder, builder.trunc(count, TYPES["int32"]), len(order))
+    return builder.icmp_signed("<", ir.Constant(count.type, list(order)), count)

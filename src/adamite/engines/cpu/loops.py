@@ -4,6 +4,7 @@ The loop takes one *unit* at a time: a vector, or a block if the graph has block
 through each pass several at a time.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from math import inf
 from typing import Any
@@ -55,6 +56,7 @@ class Loop:
         self._builder = ir.IRBuilder(self.function.append_basic_block())
         self._first, count, self._end, self._uniforms, self._sums, *addresses = self.function.args
         self._operands = {o.name: (o, a) for (_, o), a in zip(graph.used, addresses, strict=True)}
+        self._order = access.lane_order([operand for _, operand in graph.used], lanes)
         self._passes = Passes(graph)
         self._reserve()
         self._emit(count)
@@ -123,13 +125,16 @@ class Loop:
         """A value that is linear in the position, as noise is, costs one addition a vector."""
         b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         values, rises = dict(self._constants), dict[int, Any]()
+        users = Counter(arg.index for node in self._nodes for arg in node.args)
         for node in self._nodes:
             varying = [arg.index for arg in node.args if arg.varies != Varies.BY_CALL]
             if node.op == "position":
                 first = splat(b, b.trunc(self._first, integer), lanes)
-                values[node.index] = b.add(first, ir.Constant(first.type, list(range(lanes))))
+                values[node.index] = b.add(first, ir.Constant(first.type, self._order))
                 rises[node.index] = integer(lanes)
             elif node.op in ("add", "mul") and len(varying) == 1 and varying[0] in rises:
+                if node.op == "add" and users[varying[0]] > 1:
+                    continue  # one ramp for all of them takes fewer registers
                 values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], lanes)
                 factors = [rises.get(arg.index, values[arg.index]) for arg in node.args]
                 rises[node.index] = b.mul(*factors) if node.op == "mul" else rises[varying[0]]
@@ -207,18 +212,20 @@ class Loop:
                 if arg.index not in values:
                     values[arg.index] = b.load(b.gep(self._kept[arg.index], [place]))
             if node.op == "load":
-                value = access.load(b, *self._place(node.detail, offset), lanes)
+                value = access.load(b, *self._place(node.detail, offset), self._order)
             elif node.op == "inside":
                 left = b.sub(b.sub(self._end, self._first), offset)
                 value = access.first_lanes(
-                    b, b.select(b.icmp_signed("<", left, WORD(lanes)), left, WORD(lanes)), lanes
+                    b,
+                    b.select(b.icmp_signed("<", left, WORD(lanes)), left, WORD(lanes)),
+                    self._order,
                 )
             elif node.index in self._ramps:
                 cell, rise = self._ramps[node.index]
                 value = b.load(cell)
                 b.store(b.add(value, rise), cell)
             else:
-                value = self._compute(node, [values[arg.index] for arg in node.args])
+                value = emit(b, node, [values[arg.index] for arg in node.args], lanes)
             values[node.index] = value
             if node.index in self._kept:
                 b.store(value, b.gep(self._kept[node.index], [place]))
@@ -238,17 +245,8 @@ class Loop:
         operand, base = self._operands[name]
         return operand, access.element(self._builder, base, operand, offset)
 
-    def _compute(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op == "shl" and node.args[0].op == "load":
-            operand, _ = self._operands[node.args[0].detail]
-            if access.shifted_part(node, "shl", operand) == 4 // ITEMSIZE[operand.dtype] - 1:
-                return access.raised(self._builder, args[0], operand)
-        return emit(self._builder, node, args, self._lanes)
-
     def _store(self, name: str, values: dict[int, Any], offset: Any) -> None:
         node, (operand, address) = self._graph.outputs[name], self._place(name, offset)
         part = access.shifted_part(node, "shr", operand)
-        if part is None:
-            access.store(self._builder, operand, address, values[node.index], self._lanes)
-        else:
-            access.store_part(self._builder, operand, address, values[node.args[0].index], part)
+        source = node if part is None else node.args[0]
+        access.store(self._builder, operand, address, values[source.index], self._order, part or 0)
