@@ -6,9 +6,9 @@ its own `Ops`, so one definition serves them all.
 
 from abc import ABC, abstractmethod
 from math import inf, prod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-Array: TypeAlias = Any
+type Array = Any
 """Whatever an engine computes with: an array, a tensor or a traced value."""
 
 BLOCK = 256
@@ -28,12 +28,12 @@ ITEMSIZE = {
 HALVES = ("bfloat16", "float16")
 FLOATS = ("float64", "float32", *HALVES)
 
-Over: TypeAlias = Literal["row", "column", "tensor", "all"]
+type Over = Literal["row", "column", "tensor", "all"]
 """What a reduction covers. "all" is every tensor that has a gradient, on every process."""
 
 LINE_KINDS: tuple[Over, Over] = "row", "column"
 
-Reducer: TypeAlias = Literal["sum", "squares", "count", "max"]
+type Reducer = Literal["sum", "squares", "count", "max"]
 
 
 class Slot(NamedTuple):
@@ -50,7 +50,7 @@ class Slot(NamedTuple):
     name: str
     signed: bool = False
     squared: bool = False  # it has the units of a squared gradient
-    bounded_by: "Slot | None" = None  # an earlier slot whose size limits this one's
+    bounded_by: Slot | None = None  # an earlier slot whose size limits this one's
     initial: str | None = None  # what it starts from, if not from zero: an option, or "weight"
     role: Literal["average", "maximum", "maximised", "subtracted", "slow", "exact"] = "average"
     every: int = 1

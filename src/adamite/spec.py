@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     counts_on_device: bool = False  # the user has asked for it, as in torch.optim
     signed_dtype: str | None = None  # for the signed slots: optax's `mu_dtype`
 
-    def for_shape(self, shape: Dims) -> "Settings":
+    def for_shape(self, shape: Dims) -> Settings:
         rule = self.rule.for_shape(shape)
         return self if rule is self.rule else self._replace(rule=rule)
 

@@ -112,7 +112,7 @@ class GroupWatch:
             ):
                 self._cells[0] = self.values["lr"] = lr
                 return True
-        except (RuntimeError, ValueError):  # a value of the user's does not compare
+        except RuntimeError, ValueError:  # a value of the user's does not compare
             pass
         return False
 

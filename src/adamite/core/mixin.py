@@ -25,7 +25,7 @@ class OptimizerMixin:
     """Flags that this class always has on, whatever a checkpoint says."""
     can_be_a_group: ClassVar[bool] = True
     """Whether another optimizer may have it as an `update_rule`."""
-    family: ClassVar[dict[str, type["OptimizerMixin"]]]
+    family: ClassVar[dict[str, type[OptimizerMixin]]]
     """This front end's classes, by name."""
 
     param_groups: list[Group]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from math import inf, nextafter
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from adamite.program import Decay, hyperparameters
 from adamite.rules import Rule
 from adamite.spec import Settings
 
-SomeRule = TypeVar("SomeRule", bound=Rule)
 StateBits = Literal[4, 8, 16, 32] | None
 ResidualBits = Literal[0, 8, 16] | None
 EngineName = Literal["portable"] | None
@@ -186,7 +185,7 @@ def is_portable(engine: object) -> bool:
     return engine is not None
 
 
-def with_caution(rule: SomeRule, cautious: object, cautious_decay: object) -> SomeRule:
+def with_caution[R: Rule](rule: R, cautious: object, cautious_decay: object) -> R:
     if not (cautious or cautious_decay):
         return rule
     if not rule.keeps_momentum:

@@ -78,7 +78,7 @@ class Placer:
             try:
                 first = self._found(row, entry)
                 views = {"weight": first.view} | first.check()
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 if gradient is None:
                     continue  # nothing happens to a parameter without a gradient, not even an error
                 raise

@@ -57,7 +57,7 @@ class FoundState:
         settings: Settings,
         entry: Entry,
         loading: bool = False,
-    ) -> "FoundState":
+    ) -> FoundState:
         view, size = host.parameter(parameter, name), prod(parameter.shape)
         settings = settings.for_shape(parameter.shape)
         program = settings.program(view.dtype, size)

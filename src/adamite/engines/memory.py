@@ -56,7 +56,7 @@ class View(NamedTuple):
     def is_readable(self) -> bool:
         return 0 < self.address < UNREADABLE
 
-    def permuted(self, order: Dims) -> "View":
+    def permuted(self, order: Dims) -> View:
         if order == tuple(range(len(order))):
             return self
         shape, strides = permute(self.shape, order), permute(self.strides, order)
@@ -115,7 +115,7 @@ class Task:
     lazy: bool = False
     differentiable: bool = False
 
-    def of_shape(self, shape: Dims) -> "Task":
+    def of_shape(self, shape: Dims) -> Task:
         """With the views of a member that has this shape, in `order`."""
         if shape == self.views["weight"].shape:
             return self
@@ -150,7 +150,7 @@ class Tables:
         values: Sequence[Mapping[str, Array]],
         stages: Sequence[Stages],
         chosen: NDArray[np.int64],
-    ) -> "Tables":
+    ) -> Tables:
         """`chosen` says which of the `stages` each row has, unless it has fewer."""
         counts = np.array([len(each.stages) for each in stages])
         overall = max((each.overall for each in stages), key=len)

@@ -21,8 +21,8 @@ class Varies(IntEnum):
     BY_ELEMENT = 2
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Node", Any], Any]:
-    def method(self: "Node", other: Any) -> "Node":
+def _operator(op: str, reflected: bool = False) -> Callable[[Node, Any], Any]:
+    def method(self: Node, other: Any) -> Node:
         a, b = self.tracer.unify(other, self) if reflected else self.tracer.unify(self, other)
         return self.tracer.node(op, (a, b), "bool" if op in COMPARISONS else a.dtype)
 
@@ -33,10 +33,10 @@ def _operator(op: str, reflected: bool = False) -> Callable[["Node", Any], Any]:
 class Node:
     """One operation. `detail` is a constant's value, or the name of an input."""
 
-    tracer: "Tracer"
+    tracer: Tracer
     index: int
     op: str
-    args: tuple["Node", ...]
+    args: tuple[Node, ...]
     dtype: str
     detail: Any
     varies: Varies
@@ -55,10 +55,10 @@ class Node:
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = None  # type: ignore[assignment]
 
-    def __neg__(self) -> "Node":
+    def __neg__(self) -> Node:
         return self.tracer.node("neg", (self,), self.dtype)
 
-    def __abs__(self) -> "Node":
+    def __abs__(self) -> Node:
         return self.tracer.node("abs", (self,), self.dtype)
 
     def __bool__(self) -> bool:

@@ -21,7 +21,7 @@ class Format(ABC):
 
     @classmethod
     @abstractmethod
-    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Format | None":
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> Format | None:
         """The format of this kind in which arrays with these names and dtypes hold a slot."""
 
     @abstractmethod

@@ -36,7 +36,7 @@ class Blocks(Format):
     resolution = 2.0**-5
 
     @classmethod
-    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Blocks | None":
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> Blocks | None:
         if slot.name + _CODES not in dtypes:
             return None
         return cls(fraction=not slot.signed and dtypes[slot.name + _CODES] == "int16")
@@ -153,7 +153,7 @@ def _linear(xp: Ops, value: Array, largest: Array, reach: int, noise: Noise) -> 
     return xp.cast(scaled, "int32") + noise.bits(_FRACTION), unit
 
 
-def _grid(xp: Ops, high: Array, low: Array, fraction: bool) -> "Grid":
+def _grid(xp: Ops, high: Array, low: Array, fraction: bool) -> Grid:
     """Codes 1 to 254, for a block from `low` to `high`."""
     pitch = xp.cast(high - low, "float32") * (1 / (_TOP_CODE - 4))
     # Past about 16 octaves, a third of the codes or more go to the top of the range.

@@ -32,7 +32,7 @@ class Floats(Format):
         return _RESOLUTION[self.dtype]
 
     @classmethod
-    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Floats | None":
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> Floats | None:
         return cls(dtypes[slot.name]) if slot.name in dtypes else None
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:

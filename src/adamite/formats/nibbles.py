@@ -39,7 +39,7 @@ class Nibbles(Format):
         ]
 
     @classmethod
-    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> "Nibbles | None":
+    def recognise(cls, slot: Slot, dtypes: Mapping[str, str]) -> Nibbles | None:
         return cls() if all(o.name in dtypes for o in cls().operands(slot)[:2]) else None
 
     def operands(self, slot: Slot) -> tuple[Operand, ...]:

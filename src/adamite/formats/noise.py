@@ -37,11 +37,11 @@ class Noise:
     ) -> None:
         self._position, self._step, self._restarts, self._stream = position, step, restarts, stream
 
-    def stream(self, index: int) -> "Noise":
+    def stream(self, index: int) -> Noise:
         """Noise for another array of the same element."""
         return Noise(self._position, self._step, self._restarts, index)
 
-    def for_weights(self) -> "Noise":
+    def for_weights(self) -> Noise:
         """For a weight with no residual, which never forgets an error."""
         return Noise(self._position, self._step, ALWAYS if self._restarts == ALWAYS else SELDOM)
 

@@ -21,7 +21,7 @@ class RowGradient:
     indices: ArrayLike
     rows: ArrayLike
 
-    def as_entries(self, shape: tuple[int, ...], name: str) -> "RowEntries":
+    def as_entries(self, shape: tuple[int, ...], name: str) -> RowEntries:
         """For a parameter of this shape. The indices' range is not checked."""
         indices, rows = np.asarray(self.indices), np.asarray(self.rows)
         if indices.dtype.kind not in "iu" and indices.size:
@@ -51,10 +51,10 @@ class RowEntries:
     def dtype(self) -> Any:
         return self.data.dtype
 
-    def astype(self, dtype: Any) -> "RowEntries":
+    def astype(self, dtype: Any) -> RowEntries:
         return RowEntries(self.coords, self.data.astype(dtype), self.shape)
 
-    def copy(self) -> "RowEntries":
+    def copy(self) -> RowEntries:
         return self.astype(self.dtype)
 
 

@@ -94,7 +94,7 @@ def _can_look_inside() -> bool:
         clip, found = _links(optax.chain(optax.clip_by_global_norm(0.75), last).update) or ()
         if found is last.update and (_clip_limit(clip), _clip_limit(found)) == (0.75, None):
             return True
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except AttributeError, KeyError, TypeError, ValueError:
         pass
     warnings.warn(
         f"adamite cannot see inside the chains of optax {optax.__version__}. apply_gradients calls "

@@ -34,7 +34,7 @@ class Pieces:
     def joined(self) -> Array:
         return jnp.concatenate([x.ravel() for x in self.arrays])
 
-    def like(self, flat: Array) -> "Pieces":
+    def like(self, flat: Array) -> Pieces:
         """`flat`, cut into the shapes of these."""
         parts = zip(jnp.split(flat, self.offsets[1:-1]), self.arrays, strict=True)
         return Pieces([part.reshape(x.shape) for part, x in parts])

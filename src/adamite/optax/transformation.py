@@ -24,7 +24,7 @@ from adamite.program import Program, hyperparameters
 from adamite.rules import Rule
 from adamite.spec import Settings
 
-INIT_WATCHER: ContextVar[Callable[["Optimizer", Tree, Any], None]] = ContextVar("watcher")
+INIT_WATCHER: ContextVar[Callable[[Optimizer, Tree, Any], None]] = ContextVar("watcher")
 """Hears of each state that one of our optimizers makes, and of the parameters that it was given."""
 
 RulesOf = Callable[[Any, Tree], Sequence[Rule]]

@@ -35,7 +35,7 @@ class AdEMAMix(Adam):
     def spelled(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         try:
             beta1, beta2, beta3 = options["betas"]
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(f"betas must be three numbers, not {options['betas']!r}") from None
         own = {"beta1": beta1, "beta2": beta2, "beta3": beta3, "mix": options["alpha"]}
         own |= {name: options.get(name) or 0.0 for name in ("alpha_warmup", "beta3_warmup")}

@@ -159,7 +159,7 @@ class Rule(ABC):
 def pair(options: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     try:
         first, second = options[name]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"{name} must be a pair of numbers, not {options[name]!r}") from None
     return first, second
 

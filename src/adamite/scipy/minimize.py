@@ -59,7 +59,7 @@ def minimize(
     hessp: None = None,
     constraints: Any = (),
     **rule_options: Any,
-) -> "OptimizeResult":
+) -> OptimizeResult:
     """Minimize `fun(x, *args)` from `x0`. Also a `method=` for `scipy.optimize.minimize`.
 
     Without an `lr`, each variable finds its own. Other keywords, such as `betas`, go to the rule.
@@ -109,7 +109,7 @@ def minimize(
     gtol = NEVER if minibatches else confirmation.gtol
     loop = CompiledLoop(optimizer, limits, gtol, tolerances.get("xtol", NEVER))
 
-    def result(search: Search, **more: Any) -> "OptimizeResult":
+    def result(search: Search, **more: Any) -> OptimizeResult:
         x, gradient = (array.reshape(start.shape).copy() for array in (search.x, search.gradient))
         return OptimizeResult(x=x, fun=search.value, jac=gradient, nit=search.nit, **more)
 

@@ -62,8 +62,8 @@ class Search:
     confirmation: Confirmation
     schedule: Any
     batches: Minibatches | None
-    callback: Callable[["Search"], None] | None
-    progress: Callable[["Search"], None] | None
+    callback: Callable[[Search], None] | None
+    progress: Callable[[Search], None] | None
     history: list[tuple[Point, float]] | None
     own_rates: bool = False
     value: float = np.nan

@@ -59,7 +59,7 @@ class PublicSnapshot(Snapshot):
                     and [*map(call, readers, arrays)] == looks
                 ):
                     continue
-            except (AttributeError, RuntimeError, TypeError):
+            except AttributeError, RuntimeError, TypeError:
                 pass
             self._stale.append(row)
         self._bind(gradients)
@@ -92,7 +92,7 @@ class PublicSnapshot(Snapshot):
                 ):
                     addresses[row] = address
                     continue
-            except (AttributeError, RuntimeError, TypeError):
+            except AttributeError, RuntimeError, TypeError:
                 pass
             addresses[row] = 0
             odd.append(row)

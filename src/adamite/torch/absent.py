@@ -39,7 +39,7 @@ def few_gradients_of(parameters: list[Tensor]) -> list[Tensor | None]:
 
 
 @cache
-def _api(layout: Layout) -> "np.ndarray | None":
+def _api(layout: Layout) -> np.ndarray | None:
     """A tensor points at its storage, and next at its autograd record, which has the gradient."""
     try:
         with torch.inference_mode(False):

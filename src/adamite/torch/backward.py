@@ -74,7 +74,7 @@ class StepInBackward:
             group = optimizer.param_groups[index]  # type: ignore[union-attr]
             if optimizer is None or group["params"][position] is not parameter:
                 return
-        except (AttributeError, IndexError):
+        except AttributeError, IndexError:
             return  # it has left its place, so any step is left to step()
         name = group["param_names"][position] if "param_names" in group else (index, position)
         key = id(parameter)

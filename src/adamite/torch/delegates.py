@@ -73,7 +73,7 @@ class TorchDelegates:
             and not (program.clips and program.weight == "float64")
         )
 
-    def make(self, program: Program, count: int, like: Array) -> "_Delegate":
+    def make(self, program: Program, count: int, like: Array) -> _Delegate:
         return _Delegate(self._xp, program, count, like)
 
 

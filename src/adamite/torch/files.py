@@ -97,7 +97,7 @@ def _rule_of(group: Group, entries: list[Entry], optimizer: str | None) -> type[
 def _holds(rule: type[Rule], group: Group, entry: Entry) -> bool:
     try:
         forms = options.read(rule, group)[0].rule.forms
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return False
     keys = dict.fromkeys(entry, "")
     return any(

@@ -9,7 +9,7 @@ from typing import Any
 def _private(module: str, name: str, otherwise: Any) -> Any:
     try:
         return attrgetter(name)(import_module(module))
-    except (AttributeError, ImportError):
+    except AttributeError, ImportError:
         return otherwise
 
 

@@ -90,7 +90,7 @@ class _Scratch:
         ]
 
     @classmethod
-    def on_cpu(cls, host: Host, program: Program) -> "_Scratch":
+    def on_cpu(cls, host: Host, program: Program) -> _Scratch:
         random, memory = np.random.default_rng(0), []
         for size, offset in _CASES.values():
             kinds = {o.name: (prod(o.shape((size,))), o.dtype) for o in program.operands}
@@ -110,7 +110,7 @@ class _Scratch:
             arrays["weight"].copy_(torch.from_numpy(random.standard_normal(len(arrays["weight"]))))
         return scratch
 
-    def to(self, device: torch.device | str) -> "_Scratch":
+    def to(self, device: torch.device | str) -> _Scratch:
         memory = [
             {name: x.to(device, copy=True) for name, x in each.items()} for each in self.memory
         ]

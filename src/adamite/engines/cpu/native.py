@@ -72,7 +72,7 @@ class Native:
             try:
                 with verified_cache(named):
                     self._code = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
-            except (RuntimeError, OSError):  # no cache folder can be written
+            except RuntimeError, OSError:  # no cache folder can be written
                 self._code = numba.cfunc(signature, **_OPTIONS)(named)
         keep_for_ever(self._code)
         self.address: int = self._code.address
@@ -119,7 +119,7 @@ def offset_of(record_type: Any, field: str) -> int:
 def address_of(array: NDArray[Any]) -> int:
     try:  # the quicker way needs a contiguous, writable array
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return int(array.ctypes.data)
 
 

@@ -61,7 +61,7 @@ class _Launch:
             torch.empty(x, dtype=torch.float64, device=device) for x in shapes
         )
 
-    def run(self, stage: int, engine: "TritonEngine") -> None:
+    def run(self, stage: int, engine: TritonEngine) -> None:
         count, program = len(self.rows), self.program
         given = self._table, self._width, engine.gradients
         parts, totals = ((table, table.shape[1]) for table in (engine.parts, engine.totals))
