@@ -148,3 +148,8 @@ def test_each_parameter_is_measured_once_and_only_when_asked():
         assert not measure.called
         deepcopy(run.opt).report()
     assert measure.call_count == len(SHAPES)
+
+
+def test_a_quantised_weight_is_left_out():
+    named = [("base", torch.zeros(4, dtype=torch.uint8)), ("adapter", torch.zeros(4))]
+    assert [row.name for row in AdamW(named).report().parameters] == ["adapter"]

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from inspect import cleandoc, signature
 from textwrap import fill
-from typing import Any, TypeVar
-
-Documented = TypeVar("Documented")
-
+from typing import Any
 
 _ARGUMENTS = {
     "params": "The parameters, or groups of them that have options of their own.",
@@ -94,7 +91,7 @@ _ARGUMENTS = {
 }
 
 
-def documented(rule: type, **arguments: str) -> Callable[[Documented], Documented]:
+def documented[Documented](rule: type, **arguments: str) -> Callable[[Documented], Documented]:
     """For a docstring that has a summary and then an example. `arguments` replace the usual."""
 
     def complete(target: Any) -> Any:

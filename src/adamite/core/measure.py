@@ -28,8 +28,8 @@ def measure(
     """`gradient` has been checked, or is None. Clipping would multiply it by `scale`."""
     host, entry, weight = found.host, found.entry, found.host.plain(found.parameter)
     views = found.check()
-    wide = {key: host.plain(x) for key, x in portable(found).items() if _is_float(host, x)}
-    wide = wide if entry else {}
+    decoded = portable(found) if entry else {}
+    wide = {key: host.plain(x) for key, x in decoded.items() if _is_float(host, x)}
     sizes = {key: norm(host, x) for key, x in ({"weight": weight} | wide).items()}
     if gradient is not None:
         sizes["gradient"] = norm(host, gradient)

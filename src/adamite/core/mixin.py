@@ -15,7 +15,7 @@ from adamite.core.plan import Plan
 from adamite.core.report import Report
 from adamite.core.state import Entry, FoundState
 from adamite.core.stepper import Stepper
-from adamite.ops import Array
+from adamite.ops import FLOATS, Array
 from adamite.rules import Rule
 
 
@@ -118,6 +118,8 @@ class OptimizerMixin:
         for row, ((index, parameter, name), key) in enumerate(
             zip(roster, host.keys(roster), strict=True)
         ):
+            if host.dtype(parameter) not in FLOATS:
+                continue  # a quantised weight, which cannot be trained
             found = FoundState.of(
                 host,
                 parameter,

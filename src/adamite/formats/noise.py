@@ -4,7 +4,6 @@ from adamite.ops import Array
 
 # Quadratic irrationals, whose multiples cover the circle evenly, alone and together.
 _TURNS = [(5**0.5 - 1) / 2, 2**0.5 - 1, (3**0.5 - 1) / 2, (13**0.5 - 3) / 2, (21**0.5 - 3) / 2]
-_IN_SPACE = 7**0.5 - 2
 
 NEVER, SELDOM, ALWAYS = None, 6, 0
 """How often noise restarts, as a power of two of steps."""
@@ -47,8 +46,7 @@ class Noise:
 
     def bits(self, count: int) -> Array:
         """Integers below 2^count."""
-        # Streams part in time alone, so a kernel keeps one product of the position for all.
-        in_time, in_space = _int32(_TURNS[self._stream % len(_TURNS)]), _int32(_IN_SPACE)
+        in_time, in_space = (_int32(_TURNS[(self._stream + k) % len(_TURNS)]) for k in (0, 2))
         clock = self._step
         if self._restarts is not NEVER:
             clock = clock + _scrambled(clock >> self._restarts)

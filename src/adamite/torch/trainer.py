@@ -18,7 +18,7 @@ def join_calling_trainer() -> bool:
         return False
     from transformers import TrainerCallback
 
-    class SaveTheAverage(TrainerCallback):
+    class SaveTheAverage(TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             if control.should_save:
                 self.on_epoch_end(args, state, control, **given)

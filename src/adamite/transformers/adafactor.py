@@ -19,7 +19,7 @@ from adamite.torch import RuleOptimizer
     eps="What is added to g², and the least that a weight's size counts as.",
     weight_decay="The share of the weight to take away, times the rate.",
 )
-class Adafactor(RuleOptimizer, optimization.Adafactor):
+class Adafactor(RuleOptimizer, optimization.Adafactor):  # type: ignore[misc]
     """Adafactor, with the arguments and the checkpoints of `transformers.Adafactor`.
 
     >>> import torch

@@ -4,7 +4,6 @@ The loop takes one *unit* at a time: a vector, or a block if the graph has block
 through each pass several at a time.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from math import inf
 from typing import Any
@@ -125,7 +124,6 @@ class Loop:
         """A value that is linear in the position, as noise is, costs one addition a vector."""
         b, lanes, integer = self._builder, self._lanes, TYPES["int32"]
         values, rises = dict(self._constants), dict[int, Any]()
-        users = Counter(arg.index for node in self._nodes for arg in node.args)
         for node in self._nodes:
             varying = [arg.index for arg in node.args if arg.varies != Varies.BY_CALL]
             if node.op == "position":
@@ -133,8 +131,6 @@ class Loop:
                 values[node.index] = b.add(first, ir.Constant(first.type, self._order))
                 rises[node.index] = integer(lanes)
             elif node.op in ("add", "mul") and len(varying) == 1 and varying[0] in rises:
-                if node.op == "add" and users[varying[0]] > 1:
-                    continue  # one ramp for all of them takes fewer registers
                 values[node.index] = emit(b, node, [values[arg.index] for arg in node.args], lanes)
                 factors = [rises.get(arg.index, values[arg.index]) for arg in node.args]
                 rises[node.index] = b.mul(*factors) if node.op == "mul" else rises[varying[0]]
