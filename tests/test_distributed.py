@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from forked import Program
 from table import LOOPBACK
 
@@ -66,6 +67,7 @@ def test_two_ranks_then_three_then_two(tmp_path):
     )
 
 
+@pytest.mark.whole
 def test_a_killed_run_restarts_to_the_same_weights(tmp_path):
     run(tmp_path, 2, ["save"])
     shutil.rmtree(tmp_path / "8")

@@ -194,7 +194,11 @@ def test_packed_and_injected_state_converts():
 
 @pytest.mark.parametrize(
     ("devices", "scenarios"),
-    [("1", ["explicit"]), ("4", ["explicit"]), ("4", ["train_state", "in_nnx", "in_equinox"])],
+    [
+        pytest.param("1", ["explicit"], marks=pytest.mark.whole),
+        ("4", ["explicit"]),
+        ("4", ["train_state", "in_nnx", "in_equinox"]),
+    ],
 )
 def test_on_a_mesh(devices, scenarios, tmp_path):
     command = [sys.executable, Path(__file__).with_name("on_a_mesh.py"), tmp_path, *scenarios]

@@ -67,7 +67,12 @@ UNFAMILIAR = {
 
 
 @pytest.mark.parametrize(
-    ("case", "warnings"), [("free-threaded", 2), ("moved field", 2), ("lost names", 1)]
+    ("case", "warnings"),
+    [
+        ("free-threaded", 2),
+        pytest.param("moved field", 2, marks=pytest.mark.whole),
+        ("lost names", 1),
+    ],
 )
 def test_on_an_unfamiliar_host_it_works_and_says_so_once(case, warnings):
     code = f"""
