@@ -120,3 +120,10 @@ def test_a_missing_library_names_its_extra():
                 print(str(error).split()[-1])
     """
     assert python(code).split() == ['".[torch]"', '".[optax]"', '".[scipy]"']
+
+
+def test_each_public_signature_can_be_read():
+    for module in (adamite, adamite.optax):
+        for name in module.__all__:
+            if inspect.isfunction(function := getattr(module, name)):
+                assert inspect.signature(function).parameters, name

@@ -59,7 +59,7 @@ def minimize(
     hessp: None = None,
     constraints: Any = (),
     **rule_options: Any,
-) -> OptimizeResult:
+) -> "OptimizeResult":  # noqa: UP037 (SciPy is optional, and `signature` would evaluate it)
     """Minimize `fun(x, *args)` from `x0`. Also a `method=` for `scipy.optimize.minimize`.
 
     Without an `lr`, each variable finds its own. Other keywords, such as `betas`, go to the rule.
