@@ -279,6 +279,7 @@ def deepspeed_clips_globally_or_refuses():
         return with_deepspeed(config, options, prepare=lambda *_: config)
 
     assert_close(unchecked(0, max_grad_norm=0.5)[0], one_process(0.5)[0])
+    assert_close(unchecked(2)[0], one_process()[0])
     for stage, option in ((1, "skip_nonfinite"), (2, "max_grad_norm"), (3, "max_grad_norm")):
         with pytest.raises(ValueError, match="under DeepSpeed's ZeRO"):
             unchecked(stage, **{option: True})

@@ -48,11 +48,9 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}
     start = "dist.init_process_group"
     code = code_of(page).replace(start, f"import os; os.environ.update({ranks}); {start}")
-    (script := tmp_path / "page.py").write_text(code, encoding="utf-8")
-    if "torch" not in code:
-        run(tmp_path, script)
-    else:
-        run_beside_torch(tmp_path, script)
+    (script := tmp_path / "page.py").write_text(f"{code}\nprint('the end')", encoding="utf-8")
+    output = (run_beside_torch if "torch" in code else run)(tmp_path, script)
+    assert output.endswith("the end\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
