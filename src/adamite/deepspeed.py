@@ -51,7 +51,6 @@ def _objections(zero: Mapping[str, Any], settings: Settings) -> Iterator[str]:
         yield 'the optimizer sees a part of the gradients. Clip with "gradient_clipping"'
     if settings.averaged or isinstance(rule, rules.ScheduleFreeAdamW):
         yield "the optimizer has only copies of the weights, so it cannot swap an average in"
-    if any(stages_of(program, True).reductions for program in settings.outlines()) or isinstance(
-        rule, rules.Muon
-    ):
+    forms = (stages_of(program, True) for program in settings.outlines())
+    if any(stages.reductions or stages.needs_shape for stages in forms):
         yield f"the optimizer sees flat parts, but {type(rule).__name__}'s step needs whole tensors"

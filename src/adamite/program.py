@@ -197,8 +197,7 @@ class Program:
         if not self.clips:
             return {"scale": scale}
         norm = self._norm(xp, gradient) * scale
-        ratio = xp.minimum(c["max_grad_norm"] / (norm + _CLIP_MARGIN), 1.0)
-        return {"scale": scale * ratio + 0 * norm, "norm": norm}
+        return {"scale": scale * clip_ratio(xp, c["max_grad_norm"], norm) + 0 * norm, "norm": norm}
 
     def _norm(self, xp: Ops, gradient: Array) -> Array:
         """The norm of all gradients. Values whose squares would overflow are summed apart."""
@@ -265,6 +264,11 @@ class Program:
         return (
             {"weight": stored, "residual": residual} if self.residual_bits else {"weight": stored}
         )
+
+
+def clip_ratio(xp: Ops, limit: Array, norm: Array) -> Array:
+    """What clipping multiplies gradients of this norm by."""
+    return xp.minimum(limit / (norm + _CLIP_MARGIN), 1.0)
 
 
 def hyperparameters(rule: Rule | type[Rule]) -> tuple[str, ...]:

@@ -15,7 +15,9 @@ from adamite.core.plan import Plan
 from adamite.core.report import Report
 from adamite.core.state import Entry, FoundState
 from adamite.core.stepper import Stepper
+from adamite.engines.portable.arrays import NUMPY
 from adamite.ops import FLOATS, Array
+from adamite.program import clip_ratio
 from adamite.rules import Rule
 
 
@@ -113,7 +115,7 @@ class OptimizerMixin:
         scale, settings = 1.0, [options.read(self.rule, group)[0] for group in roster.groups]
         if (limit := roster.groups[0].get("max_grad_norm")) is not None:
             total = hypot(*(norm(host, x) for x in gradients if x is not None))
-            scale = float(limit) / total if float(limit) < total < inf else 1.0
+            scale = float(clip_ratio(NUMPY, float(limit), total)) if total < inf else 1.0
         rows = []
         for row, ((index, parameter, name), key) in enumerate(
             zip(roster, host.keys(roster), strict=True)

@@ -62,7 +62,7 @@ def _convert_group(
         checkpoint.drop_storage_options(group)
     else:
         group["state_bits"] = bits
-    rule = _rule_of(group, [state[key] for key in keys], optimizer) if keys else Rule
+    rule = _rule_of(group, state[keys[0]], optimizer) if keys else Rule
     for key in keys:
         entry, own = state[key], dict(group)
         if "residual" in entry and isinstance(entry["residual"], Tensor):
@@ -75,7 +75,7 @@ def _convert_group(
             state[key] = portable(found) if bits is None else convert(found, entry)
 
 
-def _rule_of(group: Group, entries: list[Entry], optimizer: str | None) -> type[Rule]:
+def _rule_of(group: Group, entry: Entry, optimizer: str | None) -> type[Rule]:
     """A checkpoint does not name its class, but the names of its options and state tell."""
     family = RuleOptimizer.family
     if optimizer is not None and optimizer not in family:
@@ -86,7 +86,7 @@ def _rule_of(group: Group, entries: list[Entry], optimizer: str | None) -> type[
     classes: Any = family.values()
     for cls in classes:
         names = checkpoint.option_names(cls)
-        if cls.__module__.startswith("adamite.") and _holds(cls.rule, group, entries[0]):
+        if cls.__module__.startswith("adamite.") and _holds(cls.rule, group, entry):
             fitting[cls.rule] = min(fitting.get(cls.rule, 99), len(names ^ group.keys()))
     best = [rule for rule, odd in fitting.items() if odd == min(fitting.values())]
     if len({rule.from_options(group).slots for rule in best}) != 1:
@@ -96,7 +96,8 @@ def _rule_of(group: Group, entries: list[Entry], optimizer: str | None) -> type[
 
 def _holds(rule: type[Rule], group: Group, entry: Entry) -> bool:
     try:
-        forms = options.read(rule, group)[0].rule.forms
+        # A group that names its rule must have all of that rule's options.
+        forms = options.read(rule, group | {"update_rule": rule.__name__})[0].rule.forms
     except KeyError, TypeError, ValueError:
         return False
     keys = dict.fromkeys(entry, "")
@@ -104,7 +105,7 @@ def _holds(rule: type[Rule], group: Group, entry: Entry) -> bool:
         all(found_in(keys, slot) for slot in form.slots)
         and all(line.name in keys for line in form.line_slots)
         for form in forms
-    ) and {*rule.numbers} - {"eps_root", "first_lr"} <= {*group, *rule.spelled(group)}
+    )
 
 
 def _stand_in(entry: Entry, slots: list[Slot]) -> Tensor | None:

@@ -81,9 +81,9 @@ def store(
     builder.store(value, pointer, align=1)
 
 
-def shifted_part(node: Node, op: str, operand: Operand) -> int | None:
-    """If `node` is the shift `op` by some whole number of the operand's elements, that number."""
-    if node.op != op or node.args[1].op != "constant" or not _is_narrow(operand):
+def shifted_part(node: Node, operand: Operand) -> int | None:
+    """If `node` is a right shift by some whole number of the operand's elements, that number."""
+    if node.op != "shr" or node.args[1].op != "constant" or not _is_narrow(operand):
         return None
     part, rest = divmod(node.args[1].detail, 8 * ITEMSIZE[operand.dtype])
     return None if rest else int(part)

@@ -243,6 +243,6 @@ class Loop:
 
     def _store(self, name: str, values: dict[int, Any], offset: Any) -> None:
         node, (operand, address) = self._graph.outputs[name], self._place(name, offset)
-        part = access.shifted_part(node, "shr", operand)
+        part = access.shifted_part(node, operand)
         source = node if part is None else node.args[0]
         access.store(self._builder, operand, address, values[source.index], self._order, part or 0)
